@@ -65,8 +65,8 @@ clean:
 	@touch $@ .venv/.demo
 
 .venv/.test: $(INPUTS) | .venv/pyvenv.cfg
-	$(INSTALL) -e ".[torch,tensorflow,lab]" \
-		-r requirements/test.txt -r requirements/browser.txt -r requirements/lint.txt
+	$(INSTALL) -e ".[torch,tensorflow,jax,lab]" -r requirements/test.txt \
+		-r requirements/libraries.txt -r requirements/browser.txt -r requirements/lint.txt
 	@touch $@ .venv/.demo .venv/.lab
 
 .venv-old/.test: $(INPUTS) | .venv-old/pyvenv.cfg

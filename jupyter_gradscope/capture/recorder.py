@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from ..source import Sites
 from ..trace import Change, Failure, Moment, Op, Pass, Segment, Trace, Update
+from .rescue import Rescue
 
 #: Bytes of operands and gradients that one segment keeps for the probe.
 PROBE_BUDGET = 128 * 2**20
@@ -46,12 +47,25 @@ class Recorder:
         examine: Callable[[Trace], BaseException | None],
         before_change: Callable[[str, object], None],
         steps: slice | None = None,
+        *,
+        stopping: bool = False,
+        triage: Callable[[Trace, Pass], bool] | None = None,
     ) -> None:
         self.trace = Trace()
         self.sites = Sites()
         #: Back ends call this with their framework's name and each module, variable, optimizer,
         #: scheduler or scaler, before the checked code first changes it. Repeats are harmless.
         self.before_change = before_change
+        #: Whether the first damage stops the run, so that back ends must be able to undo a step.
+        self.stopping = stopping
+        #: Called once the damage is diagnosed, while nothing is traced. Each puts its framework's
+        #: model back as the last healthy step left it; None if the step was not that framework's.
+        self.on_stop: list[Callable[[], Rescue | None]] = []
+        #: Whether this is a watch. Back ends then add no ops, only light gradient calls and
+        #: updates, and keep what they need to replay the step in full; see `needs_detail`.
+        self.light = triage is not None
+        #: Called when an exception ends a watch. Each adds the ops of the unfinished step.
+        self.on_failure: list[Callable[[], None]] = []
         #: The first fault of ours, after which nothing more is recorded.
         self.fault: Exception | None = None
         #: Whether to record ops. Where it is false, back ends only report empty gradient calls
@@ -60,6 +74,7 @@ class Recorder:
         #: Our own work runs inside `with guard:`, which turns its exceptions into `give_up`.
         self.guard = _Guard(self.give_up)
         self._examine = examine
+        self._triage = triage
         self._steps = steps or slice(None)
         #: Counts segments, for back ends that keep something for the length of one.
         self.segment_number = -1
@@ -90,6 +105,13 @@ class Recorder:
     def updating(self) -> bool:
         """Whether a hand-written update has begun, which the next tracked op will end."""
         return self._segment.update is not None
+
+    def needs_detail(self, call: Pass) -> bool:
+        """Whether to replay a light call's step, and add its ops and its full pass instead.
+
+        Where that cannot be done, the back end adds the light call with the reason in `lost`.
+        """
+        return self._triage is not None and self._triage(self.trace, call)
 
     def reserve(self, size: int, suspect: bool = False) -> bool:
         """Whether the probe may keep `size` more bytes."""

@@ -63,6 +63,13 @@ class Value:
         """A Python number that was passed as an operand."""
         return cls((), "number", number, number, literal=True)
 
+    @classmethod
+    def of_norm(
+        cls, shape: tuple[int, ...], dtype: str, norm: float, variable: Variable | None = None
+    ) -> Value:
+        """A tensor of which a watch has measured only the norm, which bounds its extremes."""
+        return cls(shape, dtype, -norm, norm, variable=variable, norm=norm)
+
     @property
     def finite(self) -> bool:
         return -math.inf < self.low and self.high < math.inf

@@ -40,6 +40,10 @@ class Pass:
     scale: float | None = None
     #: False where the graph is kept for more: a gradient penalty, `retain_graph`.
     final: bool = True
+    #: From a watch: it has no ops, and of each gradient only the norm (`Value.of_norm`).
+    light: bool = False
+    #: Why a light call could not be replayed, as a clause.
+    lost: str = ""
 
     @property
     def parameters(self) -> set[Variable]:
@@ -57,6 +61,8 @@ class Change:
     after: Value | None
     #: The optimizer's state for this parameter afterwards, under the optimizer's own names.
     state: dict[str, Value] = field(default_factory=dict)
+    #: The norm of `after - before`, which only a watch measures.
+    size: float | None = None
 
 
 @dataclass(slots=True, eq=False)
