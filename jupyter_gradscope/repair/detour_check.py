@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..rules import MODULES
+from ..rules import MODULES, PACKAGES
 from ..trace import Value, probe
 from .draft import Draft
 from .syntax import CannotEdit, Node, dotted, parse_quietly
@@ -19,7 +19,7 @@ from .verification import Rejected, Verdict
 from .written import Written
 
 #: Code that calls only into these packages runs nothing of the user's.
-_PACKAGES = {"numpy", "math", "torch", "tensorflow", "keras"}
+_PACKAGES = PACKAGES | {"numpy"}
 _BUILTINS = {"float": float, "sum": sum, "abs": abs, "len": len}
 _OPEN = Verdict(False, "Not tried: it reads values that the trace does not hold.")
 

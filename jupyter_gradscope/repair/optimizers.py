@@ -21,8 +21,8 @@ from .written import Written
 _EPSILONS = ("1e-4", "1e-3", "1e-2")
 #: An adaptive step is about one learning rate long; much more comes from a square that was lost.
 _LONGEST_STEP = 10
-_SQUARES = ("exp_avg_sq", "square_avg", "sum", "velocities", "velocity", "accumulators")
-_MOMENTA = ("exp_avg", "momentums", "momentum")
+_SQUARES = ("exp_avg_sq", "square_avg", "sum", "velocities", "velocity", "accumulators", "nu")
+_MOMENTA = ("exp_avg", "momentums", "momentum", "mu")
 
 
 class _Moments(NamedTuple):
@@ -72,11 +72,10 @@ def _constructor(update: Update) -> tuple[Written, dict[str, tuple[str, int | No
     if name != [update.optimizer]:
         raise CannotEdit("a library built the optimizer")
     assert isinstance(written.node, ast.Call)
-    home = getattr(written.resolve(written.node.func), "__module__", "")
-    framework = "torch" if home.startswith("torch") else "tensorflow"
-    if not home.startswith(("torch", "keras", "tf_keras", "tensorflow")):
+    package = getattr(written.resolve(written.node.func), "__module__", "").partition(".")[0]
+    if package not in connections.OPTIMIZER_ARGUMENTS:
         raise CannotEdit("the optimizer's arguments are not known")
-    return written, connections.OPTIMIZER_ARGUMENTS[framework]
+    return written, connections.OPTIMIZER_ARGUMENTS[package]
 
 
 def _moments(change: Change, update: Update, trace: Trace) -> _Moments | None:

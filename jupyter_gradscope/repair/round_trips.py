@@ -7,7 +7,7 @@ import builtins
 import contextlib
 from collections.abc import Iterable
 
-from ..rules import connections, spell, substitute, translations
+from ..rules import PACKAGES, connections, spell, substitute, translations
 from ..trace import Op, Value, vocabulary
 from .aliases import Aliases, dialects_for
 from .composing import fill
@@ -172,7 +172,7 @@ class _Translator:
         converted = self._visit_together(given, from_numpy, operand)
         if call in self._traced and call.args:  # NumPy or math read a tensor by themselves
             self.tensors[call.args[0]], converted = self._traced[call][-1].inputs[0], True
-        if not converted or name.startswith(("torch.", "tensorflow.", "keras.")):
+        if not converted or name.partition(".")[0] in PACKAGES - {"math"}:
             return False
         if name in _INDIFFERENT:
             return name != "len"

@@ -29,6 +29,8 @@ _OPERAND_KEYWORDS = {
 }
 #: The ops whose operands Python swaps where the left one is a number.
 _REFLECTED = {"add", "mul", "lt", "le", "gt", "ge", "eq", "ne"}
+#: Where a framework defines its tensors' methods, if they have any.
+_METHOD_FILES = {"torch": "_tensor.py", "jax": "array_methods.py"}
 _SETTING_KEYWORDS = {
     "axis": ("axis", "dim", "reduction_indices"),
     "keepdims": ("keepdims", "keepdim", "keep_dims"),
@@ -242,8 +244,8 @@ def _sources(op: Op) -> list[Value]:
 
 def _is_method(op: Op, written: Written, function: ast.Attribute) -> bool:
     """Whether the call is a tensor's method, rather than a module's function or a layer."""
-    library = op.site.library
-    if op.engine.framework != "torch" or (library and not library.filename.endswith("_tensor.py")):
+    library, home = op.site.library, _METHOD_FILES.get(op.engine.framework)
+    if home is None or (library and not library.filename.endswith(home)):
         return False
     if isinstance(written.resolve(function.value), ModuleType):
         return False

@@ -13,10 +13,16 @@ class Spelling(NamedTuple):
     torch: str | None = None
     tensorflow: str | None = None
     keras: str | None = None
+    jax: str | None = None
 
 
 DIALECTS = Spelling._fields
-DIALECT_TITLES = {"torch": "PyTorch", "tensorflow": "TensorFlow", "keras": "keras.ops"}
+DIALECT_TITLES = {
+    "torch": "PyTorch",
+    "tensorflow": "TensorFlow",
+    "keras": "keras.ops",
+    "jax": "JAX",
+}
 
 #: The names that spellings use, with the module that each means and the import that binds it.
 MODULES = {
@@ -24,8 +30,13 @@ MODULES = {
     "F": ("torch.nn.functional", "import torch.nn.functional as F"),
     "tf": ("tensorflow", "import tensorflow as tf"),
     "ops": ("keras.ops", "from keras import ops"),
+    "jax": ("jax", "import jax"),
+    "jnp": ("jax.numpy", "import jax.numpy as jnp"),
     "math": ("math", "import math"),
 }
+
+#: The packages that they belong to.
+PACKAGES = frozenset(module.partition(".")[0] for module, _ in MODULES.values())
 
 #: Modules that serve in place of another, and the names that differ there.
 STAND_INS = {"tensorflow.compat.v1": ("tensorflow", {"where": "where_v2"})}
@@ -50,23 +61,28 @@ def constant(name: str, dtype: str) -> str:
     return CONSTANTS[name][column]
 
 
-def _unary(names: str) -> dict[str, Spelling]:
+def _unary(names: str, in_jax: str = "jnp") -> dict[str, Spelling]:
     return {
-        f"{name}(x)": Spelling(f"torch.{name}(x)", f"tf.math.{name}(x)", f"ops.{name}(x)")
+        f"{name}(x)": Spelling(
+            f"torch.{name}(x)", f"tf.math.{name}(x)", f"ops.{name}(x)", f"{in_jax}.{name}(x)"
+        )
         for name in names.split()
     }
 
 
-def _alike(signature: str) -> dict[str, Spelling]:
-    return {signature: Spelling(f"torch.{signature}", f"tf.{signature}", f"ops.{signature}")}
+def _alike(signature: str, in_jax: str = "jnp") -> dict[str, Spelling]:
+    return {
+        signature: Spelling(*(f"{home}.{signature}" for home in ("torch", "tf", "ops", in_jax)))
+    }
 
 
-def _reduction(name: str, in_tensorflow: str) -> dict[str, Spelling]:
+def _reduction(name: str, in_tensorflow: str, in_jax: str = "jnp") -> dict[str, Spelling]:
     return {
         f"{name}(x, axis, keepdims)": Spelling(
             f"x.{name}(dim=axis, keepdim=keepdims)",
             f"tf.{in_tensorflow}(x, axis=axis, keepdims=keepdims)",
             f"ops.{name}(x, axis=axis, keepdims=keepdims)",
+            f"{in_jax}.{name}(x, axis=axis, keepdims=keepdims)",
         )
     }
 
@@ -74,7 +90,8 @@ def _reduction(name: str, in_tensorflow: str) -> dict[str, Spelling]:
 #: The first signature that fits is used. Arguments that are left out are None or False, and a
 #: keyword with such a value is not written.
 SPELLINGS: dict[str, Spelling] = {
-    **_unary("log log1p log2 log10 expm1 erf erfc rsqrt cosh"),
+    **_unary("log log1p log2 log10 expm1 cosh"),
+    **_unary("erf erfc rsqrt", "jax.lax"),
     **_alike("exp(x)"),
     **_alike("sqrt(x)"),
     **_alike("square(x)"),
@@ -82,7 +99,7 @@ SPELLINGS: dict[str, Spelling] = {
     **_alike("sin(x)"),
     **_alike("cos(x)"),
     **_alike("tanh(x)"),
-    **_alike("sigmoid(x)"),
+    **_alike("sigmoid(x)", "jax.nn"),
     **_alike("zeros_like(x)"),
     **_alike("ones_like(x)"),
     **_alike("where(ok, x, y)"),
@@ -95,69 +112,109 @@ SPELLINGS: dict[str, Spelling] = {
         "x.amax(dim=axis, keepdim=keepdims)",
         "tf.reduce_max(x, axis=axis, keepdims=keepdims)",
         "ops.max(x, axis=axis, keepdims=keepdims)",
+        "jnp.max(x, axis=axis, keepdims=keepdims)",
     ),
     "var(x, axis, keepdims)": Spelling(
         "x.var(dim=axis, correction=0, keepdim=keepdims)",
         "tf.math.reduce_variance(x, axis=axis, keepdims=keepdims)",
         "ops.var(x, axis=axis, keepdims=keepdims)",
+        "jnp.var(x, axis=axis, keepdims=keepdims)",
     ),
     "logsumexp(x, None, False)": Spelling(
-        "x.flatten().logsumexp(dim=0)", "tf.reduce_logsumexp(x)", "ops.logsumexp(x)"
+        "x.flatten().logsumexp(dim=0)",
+        "tf.reduce_logsumexp(x)",
+        "ops.logsumexp(x)",
+        "jax.nn.logsumexp(x)",
     ),
-    **_reduction("logsumexp", "reduce_logsumexp"),
+    **_reduction("logsumexp", "reduce_logsumexp", "jax.nn"),
     "log_count(x, None)": Spelling(
         "math.log(x.numel())",
         "tf.math.log(tf.cast(tf.size(x), x.dtype))",
         "ops.log(ops.cast(ops.size(x), x.dtype))",
+        "jnp.log(x.size)",
     ),
     "log_count(x, axis)": Spelling(
         "math.log(x.size(axis))",
         "tf.math.log(tf.cast(tf.shape(x)[axis], x.dtype))",
         "ops.log(ops.cast(ops.shape(x)[axis], x.dtype))",
+        "jnp.log(x.shape[axis])",
     ),
     "softmax(x, None)": Spelling(
         "x.flatten().softmax(dim=0).view_as(x)",
         "tf.exp(x - tf.reduce_logsumexp(x))",
         "ops.exp(x - ops.logsumexp(x))",
+        "jnp.exp(x - jax.nn.logsumexp(x))",
     ),
     "softmax(x, axis)": Spelling(
-        "torch.softmax(x, dim=axis)", "tf.nn.softmax(x, axis=axis)", "ops.softmax(x, axis=axis)"
+        "torch.softmax(x, dim=axis)",
+        "tf.nn.softmax(x, axis=axis)",
+        "ops.softmax(x, axis=axis)",
+        "jax.nn.softmax(x, axis=axis)",
     ),
     "log_softmax(x, None)": Spelling(
-        "x - x.flatten().logsumexp(dim=0)", "x - tf.reduce_logsumexp(x)", "x - ops.logsumexp(x)"
+        "x - x.flatten().logsumexp(dim=0)",
+        "x - tf.reduce_logsumexp(x)",
+        "x - ops.logsumexp(x)",
+        "x - jax.nn.logsumexp(x)",
     ),
     "log_softmax(x, axis)": Spelling(
         "torch.log_softmax(x, dim=axis)",
         "tf.nn.log_softmax(x, axis=axis)",
         "ops.log_softmax(x, axis=axis)",
+        "jax.nn.log_softmax(x, axis=axis)",
     ),
-    "softplus(x)": Spelling("F.softplus(x)", "tf.math.softplus(x)", "ops.softplus(x)"),
-    "logsigmoid(x)": Spelling("F.logsigmoid(x)", "tf.math.log_sigmoid(x)", "ops.log_sigmoid(x)"),
+    "softplus(x)": Spelling(
+        "F.softplus(x)", "tf.math.softplus(x)", "ops.softplus(x)", "jax.nn.softplus(x)"
+    ),
+    "logsigmoid(x)": Spelling(
+        "F.logsigmoid(x)", "tf.math.log_sigmoid(x)", "ops.log_sigmoid(x)", "jax.nn.log_sigmoid(x)"
+    ),
     "logaddexp(a, b)": Spelling(
-        "torch.logaddexp(a, b)", "a + tf.math.softplus(b - a)", "a + ops.softplus(b - a)"
+        "torch.logaddexp(a, b)",
+        "a + tf.math.softplus(b - a)",
+        "a + ops.softplus(b - a)",
+        "jnp.logaddexp(a, b)",
     ),
-    "acos(x)": Spelling("torch.acos(x)", "tf.acos(x)", "ops.arccos(x)"),
-    "atanh(x)": Spelling("torch.atanh(x)", "tf.atanh(x)", "ops.arctanh(x)"),
-    "asin(x)": Spelling("torch.asin(x)", "tf.asin(x)", "ops.arcsin(x)"),
-    "maximum(x, low)": Spelling("x.clamp(min=low)", "tf.maximum(x, low)", "ops.maximum(x, low)"),
+    "acos(x)": Spelling("torch.acos(x)", "tf.acos(x)", "ops.arccos(x)", "jnp.arccos(x)"),
+    "atanh(x)": Spelling("torch.atanh(x)", "tf.atanh(x)", "ops.arctanh(x)", "jnp.arctanh(x)"),
+    "asin(x)": Spelling("torch.asin(x)", "tf.asin(x)", "ops.arcsin(x)", "jnp.arcsin(x)"),
+    "maximum(x, low)": Spelling(
+        "x.clamp(min=low)", "tf.maximum(x, low)", "ops.maximum(x, low)", "jnp.maximum(x, low)"
+    ),
     "minimum(x, high)": Spelling(
-        "x.clamp(max=high)", "tf.minimum(x, high)", "ops.minimum(x, high)"
+        "x.clamp(max=high)", "tf.minimum(x, high)", "ops.minimum(x, high)", "jnp.minimum(x, high)"
     ),
     "clamp(x, low, high)": Spelling(
-        "x.clamp(low, high)", "tf.clip_by_value(x, low, high)", "ops.clip(x, low, high)"
+        "x.clamp(low, high)",
+        "tf.clip_by_value(x, low, high)",
+        "ops.clip(x, low, high)",
+        "jnp.clip(x, low, high)",
     ),
-    "equal(x, y)": Spelling("x == y", "tf.equal(x, y)", "ops.equal(x, y)"),
-    "differs(x, y)": Spelling("x != y", "tf.not_equal(x, y)", "ops.not_equal(x, y)"),
-    "isnan(x)": Spelling("x.isnan()", "tf.math.is_nan(x)", "ops.isnan(x)"),
+    "equal(x, y)": Spelling("x == y", "tf.equal(x, y)", "ops.equal(x, y)", "x == y"),
+    "differs(x, y)": Spelling("x != y", "tf.not_equal(x, y)", "ops.not_equal(x, y)", "x != y"),
+    "isnan(x)": Spelling("x.isnan()", "tf.math.is_nan(x)", "ops.isnan(x)", "jnp.isnan(x)"),
     "nan_to_num(x)": Spelling(
-        "x.nan_to_num()", "tf.where(tf.math.is_finite(x), x, 0.0)", "ops.nan_to_num(x)"
+        "x.nan_to_num()",
+        "tf.where(tf.math.is_finite(x), x, 0.0)",
+        "ops.nan_to_num(x)",
+        "jnp.nan_to_num(x)",
     ),
-    "detach(x)": Spelling("x.detach()", "tf.stop_gradient(x)", "ops.stop_gradient(x)"),
-    "select(x, ok)": Spelling("x[ok]", "tf.boolean_mask(x, ok)", "x[ok]"),
-    "stack(items)": Spelling("torch.stack(items)", "tf.stack(items)", "ops.stack(items)"),
-    "cast_like(x, y)": Spelling("x.to(y.dtype)", "tf.cast(x, y.dtype)", "ops.cast(x, y.dtype)"),
-    "single(x)": Spelling("x.float()", "tf.cast(x, tf.float32)", "ops.cast(x, 'float32')"),
-    "double(x)": Spelling("x.double()", "tf.cast(x, tf.float64)", "ops.cast(x, 'float64')"),
+    "detach(x)": Spelling(
+        "x.detach()", "tf.stop_gradient(x)", "ops.stop_gradient(x)", "jax.lax.stop_gradient(x)"
+    ),
+    "select(x, ok)": Spelling("x[ok]", "tf.boolean_mask(x, ok)", "x[ok]", "x[ok]"),
+    "stack(items)": Spelling(
+        "torch.stack(items)", "tf.stack(items)", "ops.stack(items)", "jnp.array(items)"
+    ),
+    "cast_like(x, y)": Spelling(
+        "x.to(y.dtype)", "tf.cast(x, y.dtype)", "ops.cast(x, y.dtype)", "x.astype(y.dtype)"
+    ),
+    "single(x)": Spelling(
+        "x.float()", "tf.cast(x, tf.float32)", "ops.cast(x, 'float32')", "x.astype(jnp.float32)"
+    ),
+    "double(x)": Spelling(
+        "x.double()", "tf.cast(x, tf.float64)", "ops.cast(x, 'float64')", "x.astype(jnp.float64)"
+    ),
 }
 
 

@@ -58,26 +58,29 @@ SPELLINGS = {
         "x.amin(dim=axis, keepdim=keepdims)",
         "tf.reduce_min(x, axis=axis, keepdims=keepdims)",
         "ops.min(x, axis=axis, keepdims=keepdims)",
+        "jnp.min(x, axis=axis, keepdims=keepdims)",
     ),
     "spread(x, axis, keepdims)": Spelling(
         "x.std(dim=axis, correction=0, keepdim=keepdims)",
         "tf.math.reduce_std(x, axis=axis, keepdims=keepdims)",
         "ops.std(x, axis=axis, keepdims=keepdims)",
+        "jnp.std(x, axis=axis, keepdims=keepdims)",
     ),
     "norm(x, ord, axis, keepdims)": Spelling(
         "torch.linalg.norm(x, ord=ord, dim=axis, keepdim=keepdims)",
         "tf.norm(x, ord=ord, axis=axis, keepdims=keepdims)",
         "ops.norm(x, ord=ord, axis=axis, keepdims=keepdims)",
+        "jnp.linalg.norm(x, ord=ord, axis=axis, keepdims=keepdims)",
     ),
-    "dot(x, y)": Spelling("x @ y", "tf.tensordot(x, y, 1)", "ops.dot(x, y)"),
+    "dot(x, y)": Spelling("x @ y", "tf.tensordot(x, y, 1)", "ops.dot(x, y)", "jnp.dot(x, y)"),
     "reshape(x, shape)": Spelling(
-        "x.reshape(shape)", "tf.reshape(x, shape)", "ops.reshape(x, shape)"
+        "x.reshape(shape)", "tf.reshape(x, shape)", "ops.reshape(x, shape)", "jnp.reshape(x, shape)"
     ),
-    "squeeze(x)": Spelling("x.squeeze()", "tf.squeeze(x)", "ops.squeeze(x)"),
-    "to_tensor(x)": Spelling("torch.as_tensor(x)", "x", "x"),
+    "squeeze(x)": Spelling("x.squeeze()", "tf.squeeze(x)", "ops.squeeze(x)", "jnp.squeeze(x)"),
+    "to_tensor(x)": Spelling("torch.as_tensor(x)", "x", "x", "x"),
     # Only PyTorch's stack needs every entry to be a tensor, and every level stacked.
-    "filled_like(x, 0)": Spelling("torch.zeros_like(x)", "0.0", "0.0"),
-    "filled_like(x, 1)": Spelling("torch.ones_like(x)", "1.0", "1.0"),
-    "filled_like(x, number)": Spelling("torch.full_like(x, number)", "number", "number"),
-    "row(items)": Spelling("torch.stack(items)", "items", "items"),
+    "filled_like(x, 0)": Spelling("torch.zeros_like(x)", "0.0", "0.0", "0.0"),
+    "filled_like(x, 1)": Spelling("torch.ones_like(x)", "1.0", "1.0", "1.0"),
+    "filled_like(x, number)": Spelling("torch.full_like(x, number)", "number", "number", "number"),
+    "row(items)": Spelling("torch.stack(items)", "items", "items", "items"),
 }

@@ -9,11 +9,12 @@ import pytest
 import jupyter_gradscope
 from jupyter_gradscope.rules import DIALECTS, NoSpelling, Program, spell
 
-FRAMEWORK = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow"}
+FRAMEWORK = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow", "jax": "jax"}
 IMPORTS = {
     "torch": "import math\nimport numpy as np\nimport torch\nimport torch.nn.functional as F\n",
     "tensorflow": "import math\nimport numpy as np\nimport tensorflow as tf\n",
     "keras": "import math\nimport numpy as np\nimport tensorflow as tf\nfrom keras import ops\n",
+    "jax": "import math\nimport jax\nimport jax.numpy as jnp\nimport numpy as np\n",
 }
 
 
@@ -53,6 +54,8 @@ class Runner:
 
     def check(self, source, example, dialect):
         pytest.importorskip(FRAMEWORK[dialect])
+        if dialect == "jax":
+            pytest.importorskip("jupyter_gradscope.capture.jax.internals")
         with jupyter_gradscope.check() as report:
             arrays = self.run(source, example, dialect)
         return report, arrays
@@ -70,6 +73,8 @@ def differentiate(formula, example, dialect):
         weights = torch.from_numpy(_weights(value.shape, example.dtype))
         total = (value * weights).sum() + torch.zeros((), requires_grad=True)
         gradients = torch.autograd.grad(total, [tensors[n] for n in tracked], allow_unused=True)
+    elif dialect == "jax":
+        value, gradients = _in_jax(formula, arrays, tracked, example)
     else:
         import tensorflow as tf
 
@@ -81,6 +86,24 @@ def differentiate(formula, example, dialect):
         gradients = tape.gradient(total, [tensors[name] for name in tracked])
         gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
     return [None if each is None else np.array(_numbers(each)) for each in (value, *gradients)]
+
+
+def _in_jax(formula, arrays, tracked, example):
+    import jax
+
+    def total(*trained):
+        # The others are arguments too, or the compiler would fold what is computed from them.
+        *trained, others = trained
+        value = formula(**dict(zip(tracked, trained, strict=True)), **others)
+        return (value * _weights(value.shape, example.dtype)).sum(), value
+
+    run = jax.grad(total, argnums=range(len(tracked)), has_aux=True)
+    selects = "select(" in example.code or "pick(" in example.code
+    others = {name: array for name, array in arrays.items() if name not in tracked}
+    with jax.enable_x64(example.dtype == "float64"):
+        arguments = jax.device_put([*(arrays[name] for name in tracked), others])
+        gradients, value = (run if selects else jax.jit(run))(*arguments)
+    return value, gradients
 
 
 def is_sound(arrays):

@@ -180,7 +180,9 @@ def soft_step(x):
     smooth = sigmoid(x)
     return smooth + detach(cast_like(x > 0, x) - smooth)
 ''',
-    spellings={"round(x)": Spelling("torch.round(x)", "tf.round(x)", "ops.round(x)")},
+    spellings={
+        "round(x)": Spelling("torch.round(x)", "tf.round(x)", "ops.round(x)", "jnp.round(x)")
+    },
     examples=[example("cast_like(x > 0.5, x)", x=[0.2, 0.9])],
     misses=[example("cast_like(equal(x, 0.5), x)", x=[0.2, 0.9])],
 )
@@ -222,10 +224,12 @@ LEARNING_RATE = Rule(
     misses=[Program("torch", _DESCENT.format(0.2))],
 )
 
-#: The keyword of each optimizer setting, and its position among the arguments.
+_KERAS_ARGUMENTS = {"lr": ("learning_rate", 0), "eps": ("epsilon", None)}
+#: For each package's optimizers: the keyword of a setting, and its position among the arguments.
 OPTIMIZER_ARGUMENTS = {
     "torch": {"lr": ("lr", 1), "eps": ("eps", None)},
-    "tensorflow": {"lr": ("learning_rate", 0), "eps": ("epsilon", None)},
+    "optax": {"lr": ("learning_rate", 0), "eps": ("eps", None)},
+    **dict.fromkeys(("keras", "tf_keras", "tensorflow"), _KERAS_ARGUMENTS),
 }
 
 RULES = [

@@ -184,9 +184,14 @@ RULES = [
             "(inv | inverse | linalg_inv | matrix_inverse)(matrix) @ right -> solve(matrix, right)"
         ],
         spellings={
-            "inv(a)": Spelling("torch.linalg.inv(a)", "tf.linalg.inv(a)", "ops.inv(a)"),
+            "inv(a)": Spelling(
+                "torch.linalg.inv(a)", "tf.linalg.inv(a)", "ops.inv(a)", "jnp.linalg.inv(a)"
+            ),
             "solve(a, b)": Spelling(
-                "torch.linalg.solve(a, b)", "tf.linalg.solve(a, b)", "ops.solve(a, b)"
+                "torch.linalg.solve(a, b)",
+                "tf.linalg.solve(a, b)",
+                "ops.solve(a, b)",
+                "jnp.linalg.solve(a, b)",
             ),
         },
         examples=[
@@ -216,7 +221,7 @@ def safe_sinc(x):
     x = where(zero, ones_like(x), x)
     return where(zero, x, sin(x) / x)
 ''',
-        spellings={"sinc(x)": Spelling("torch.sinc(x)")},
+        spellings={"sinc(x)": Spelling("torch.sinc(x)", jax="jnp.sinc(x)")},
         examples=[example("sin(x) / x", x=[0.0, 0.5])],
         misses=[example("cos(x) / x", x=[0.0, 0.5])],
     ),

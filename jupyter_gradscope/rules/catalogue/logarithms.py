@@ -24,6 +24,7 @@ RULES = [
                 "F.binary_cross_entropy_with_logits(x, y, reduction='none')",
                 "tf.nn.sigmoid_cross_entropy_with_logits(labels=y, logits=x)",
                 "ops.binary_crossentropy(y, x, from_logits=True)",
+                "y * jax.nn.softplus(-x) + (1 - y) * jax.nn.softplus(x)",
             )
         },
         examples=[
@@ -131,10 +132,15 @@ RULES = [
         ],
         spellings={
             "cumsum(x, axis)": Spelling(
-                "x.cumsum(dim=axis)", "tf.cumsum(x, axis=axis)", "ops.cumsum(x, axis=axis)"
+                "x.cumsum(dim=axis)",
+                "tf.cumsum(x, axis=axis)",
+                "ops.cumsum(x, axis=axis)",
+                "jnp.cumsum(x, axis=axis)",
             ),
             "logcumsumexp(x, axis)": Spelling(
-                "torch.logcumsumexp(x, dim=axis)", "tf.math.cumulative_logsumexp(x, axis=axis)"
+                "torch.logcumsumexp(x, dim=axis)",
+                "tf.math.cumulative_logsumexp(x, axis=axis)",
+                jax="jnp.logaddexp.accumulate(x, axis=axis)",
             ),
         },
         examples=[
@@ -212,9 +218,14 @@ RULES = [
         ],
         when=lambda match: match.root.inputs[0].low >= 0,
         spellings={
-            "det(x)": Spelling("torch.linalg.det(x)", "tf.linalg.det(x)", "ops.det(x)"),
+            "det(x)": Spelling(
+                "torch.linalg.det(x)", "tf.linalg.det(x)", "ops.det(x)", "jnp.linalg.det(x)"
+            ),
             "logabsdet(x)": Spelling(
-                "torch.linalg.slogdet(x)[1]", "tf.linalg.slogdet(x)[1]", "ops.slogdet(x)[1]"
+                "torch.linalg.slogdet(x)[1]",
+                "tf.linalg.slogdet(x)[1]",
+                "ops.slogdet(x)[1]",
+                "jnp.linalg.slogdet(x)[1]",
             ),
         },
         examples=[example("log(det(1e-30 * a))", a=[[2.0, 0.5], [0.5, 1.0]])],
@@ -235,7 +246,11 @@ RULES = [
             "log(0.5 * (1 + erf(score))) -> log(0.5 * erfc(-score))",
             "log((1 + erf(score)) / 2) -> log(0.5 * erfc(-score))",
         ],
-        spellings={"log_ndtr(x)": Spelling("torch.special.log_ndtr(x)")},
+        spellings={
+            "log_ndtr(x)": Spelling(
+                "torch.special.log_ndtr(x)", jax="jax.scipy.special.log_ndtr(x)"
+            )
+        },
         examples=[example("log(0.5 * (1 + erf(x)))", x=[-5.0, 0.5])],
         misses=[example("log(0.5 * erf(x))", x=[0.0, 0.5])],
     ),
@@ -247,8 +262,12 @@ RULES = [
         fragile=True,
         forms=["log((i0 | special_i0 | bessel_i0)(kappa)) -> log(i0e(kappa)) + abs(kappa)"],
         spellings={
-            "i0(x)": Spelling("torch.special.i0(x)", "tf.math.bessel_i0(x)"),
-            "i0e(x)": Spelling("torch.special.i0e(x)", "tf.math.bessel_i0e(x)"),
+            "i0(x)": Spelling(
+                "torch.special.i0(x)", "tf.math.bessel_i0(x)", jax="jax.scipy.special.i0(x)"
+            ),
+            "i0e(x)": Spelling(
+                "torch.special.i0e(x)", "tf.math.bessel_i0e(x)", jax="jax.scipy.special.i0e(x)"
+            ),
         },
         examples=[example("log(i0(x))", x=[100.0, 0.5])],
         misses=[example("log(i0(x) - 1)", x=[100.0, 0.5])],

@@ -26,6 +26,7 @@ RULES = [
                 "x.sum() / max(x.numel(), 1)",
                 "tf.reduce_sum(x) / tf.cast(tf.maximum(tf.size(x), 1), x.dtype)",
                 "ops.sum(x) / ops.cast(ops.maximum(ops.size(x), 1), x.dtype)",
+                "jnp.sum(x) / max(x.size, 1)",
             ),
             "safe_mean(x, axis, keepdims)": Spelling(
                 "x.sum(dim=axis, keepdim=keepdims) / max(x.size(axis), 1)",
@@ -33,6 +34,7 @@ RULES = [
                 " / tf.cast(tf.maximum(tf.shape(x)[axis], 1), x.dtype)",
                 "ops.sum(x, axis=axis, keepdims=keepdims)"
                 " / ops.cast(ops.maximum(ops.shape(x)[axis], 1), x.dtype)",
+                "jnp.sum(x, axis=axis, keepdims=keepdims) / max(x.shape[axis], 1)",
             ),
         },
         examples=[example("mean(select(x, x > 5))", x=[1.0, 2.0])],

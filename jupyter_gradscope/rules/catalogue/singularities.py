@@ -196,7 +196,11 @@ def safe_pow(x, power):
         exact=False,
         forms=["acosh(operand) -> operand = maximum(operand, 1 + MARGIN)"],
         when=lambda match: 1 - _slack(match, "operand") <= match["operand"].low <= 1,
-        spellings={"acosh(x)": Spelling("torch.acosh(x)", "tf.acosh(x)", "ops.arccosh(x)")},
+        spellings={
+            "acosh(x)": Spelling(
+                "torch.acosh(x)", "tf.acosh(x)", "ops.arccosh(x)", "jnp.arccosh(x)"
+            )
+        },
         examples=[example("acosh(x)", x=[1.0, 2.0])],
         misses=[example("acosh(x)", x=[0.0, 2.0])],
     ),
@@ -213,11 +217,13 @@ def safe_atan2(y, x):
     return atan2(where(away, y, 0.0), where(away, x, 1.0))
 ''',
         spellings={
-            "atan2(y, x)": Spelling("torch.atan2(y, x)", "tf.atan2(y, x)", "ops.arctan2(y, x)")
+            "atan2(y, x)": Spelling(
+                "torch.atan2(y, x)", "tf.atan2(y, x)", "ops.arctan2(y, x)", "jnp.arctan2(y, x)"
+            )
         },
         examples=[example("atan2(y, x)", y=[0.0, 1.0], x=[0.0, 2.0])],
         misses=[example("atan2(y, sqrt(x))", y=[1.0, 1.0], x=[-1.0, 2.0])],
-        only=("tensorflow", "keras"),
+        only=("tensorflow", "keras", "jax"),
     ),
     Rule(
         id="epsilon-lost-in-half-precision",
