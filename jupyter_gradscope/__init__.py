@@ -1,6 +1,6 @@
 """Find the op and line behind NaN, exploding and missing gradients."""
 
-from .api import check
+from .api import check, watch
 from .errors import CaptureWarning, GradientError
 from .notebook import load_ipython_extension, unload_ipython_extension
 
@@ -10,4 +10,5 @@ __all__ = [
     "check",
     "load_ipython_extension",
     "unload_ipython_extension",
+    "watch",
 ]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def check(stop: bool = False, numeric: bool = False, steps: Steps = None) -> Check:
-    """Trace every PyTorch and TensorFlow op in a `with` block, and report on its gradients.
+    """Trace every PyTorch, TensorFlow and JAX op in a `with` block, and report on its gradients.
 
         with jupyter_gradscope.check() as report:
             train()
@@ -30,3 +30,18 @@ def check(stop: bool = False, numeric: bool = False, steps: Steps = None) -> Che
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     return Check(stop, numeric, parse_steps(steps))
+
+
+def watch() -> Check:
+    """Guard a long run at little cost, and stop it at the first NaN or inf.
+
+        with jupyter_gradscope.watch() as report:
+            train()
+
+    The failing step is replayed op by op, and `GradientError` is raised with the cause. Weights,
+    optimizer state and buffers are left as they were before that step, and `report.batch` holds
+    its inputs. A spike or a divergence is announced on standard error, and the run goes on.
+    """
+    from .watching import Watch
+
+    return Watch()

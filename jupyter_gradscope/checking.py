@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from contextlib import ExitStack
 from types import TracebackType
 from typing import ClassVar
 
 from . import capture
-from .diagnose import Diagnosis
+from .capture.recorder import Halt
+from .diagnose import Diagnosis, Triage
 from .errors import GradientError, warn_of
 from .inquiry import Faults, Inquiry
 from .report import Report
-from .report.build import fill
+from .report.build import Circumstances, fill
+from .report.history import history_of
+from .report.stop import Stop
 from .restore import Keeper, Ticket
 from .source import STAND_IN, Span, is_own, place_of
 from .steps import describe_gap
-from .trace import Failure, Trace
+from .trace import Failure, Ledger, Trace
 
 #: The checks in progress. Only the last, the innermost, is attached to the frameworks.
 _running: list[Check] = []
@@ -28,13 +32,17 @@ class Check:
     #: The report of the check that ended last, which `%gradfix` works from.
     latest: ClassVar[Report | None] = None
 
-    def __init__(self, stop: bool, numeric: bool, steps: slice | None) -> None:
+    def __init__(self, stop: bool, numeric: bool, steps: slice | None, light: bool = False) -> None:
         self.report = Report()
-        self._stop = stop
+        self._stopping = stop
+        #: The latest stop, and its exception. The user's code may catch that and train on.
+        self._stop: Stop | None = None
         self._stopped: GradientError | None = None
         self._steps = steps
+        self._light = light
+        self._ledger = Ledger()
         self._faults = Faults()
-        self._inquiry = Inquiry(numeric, self._faults)
+        self._inquiry = Inquiry(numeric, light, self._faults)
         self._keeper = Keeper()
         self._keeper_failed = False
         self._recorder: capture.Recorder
@@ -64,7 +72,14 @@ class Check:
         if self._thread is not None:
             raise RuntimeError("A check runs once. Call check() again for another.")
         self._thread = threading.get_ident()
-        self._recorder = capture.Recorder(self._examine, self._before_change, self._steps)
+        self._recorder = capture.Recorder(
+            self._examine,
+            self._before_change,
+            self._steps,
+            stopping=self._stopping,
+            light=self._light,
+            triage=Triage(),
+        )
         if _running and _running[-1]._thread != self._thread:
             self._recorder.add_blind_spot(
                 "Nothing was checked, because a check was already running in another thread."
@@ -83,13 +98,20 @@ class Check:
         """Remove the hooks and fill the report. Returns a stop that is still to be raised."""
         recorder, trace, faults = self._recorder, self._recorder.trace, self._faults
         try:
+            failure = None
+            with faults.contained():
+                failure = self._failure(error)
+            for replay in recorder.on_failure if failure and recorder.live else ():
+                with recorder.guard:
+                    replay()
             self._detach()
             with faults.contained():
-                recorder.close(self._failure(error))
+                recorder.close(failure)
                 for course in trace.courses.values():
                     course.finish()
             ranked = self._inquiry.conclude(trace)
-            self._should_stop()
+            if self._stopping and not self._stop and (cause := self._fatal()):
+                self._halt(cause, trace.step_of(trace.latest.moment))
             self._keep_snapshot()
             self._add_blind_spots()
             with faults.contained():
@@ -127,23 +149,37 @@ class Check:
             if innermost and _running:
                 _running[-1]._attach()
 
-    def _examine(self, trace: Trace) -> GradientError | None:
+    def _examine(self, trace: Trace) -> Halt | None:
         self._inquiry.examine(trace)
-        if not self._should_stop():
+        if not (self._stopping and (cause := self._fatal())):
             return None
+        if self._stop and self._stop.resume_step is None:
+            return None  # the model was not put back, so this is the same damage again
+        return functools.partial(self._halt, cause, trace.step_of(trace.latest.moment))
+
+    def _fatal(self) -> Diagnosis | None:
+        return self._inquiry.damage
+
+    def _halt(self, cause: Diagnosis, step: int) -> GradientError:
+        """Have the model put back, and prepare the exception."""
+        rescue = None
+        with self._faults.contained():
+            rescue = next(filter(None, [put_back() for put_back in self._recorder.on_stop]), None)
+        self._stop = stop = Stop(cause, step, rescue)
+        if stop.resume_step is not None:
+            self._inquiry.forget_damage()
+        message = f"{cause.title} ({place_of(cause.site.span)}). {stop.outcome}"
+        self._stopped = GradientError(message, self.report)
         # The user's code may catch the error and read its report before the check ends.
-        self._fill(self._inquiry.conclude(trace))
+        with self._faults.contained():
+            self._fill(self._inquiry.conclude(self.trace))
         return self._stopped
 
     def _fill(self, ranked: list[Diagnosis]) -> None:
-        fill(self.report, self.trace, ranked, self._inquiry.found, self._inquiry.sightings)
-
-    def _should_stop(self) -> bool:
-        """True once, at the first damage."""
-        if not self._stop or self._stopped or not (damage := self._inquiry.damage):
-            return False
-        self._stopped = GradientError(f"{damage.title} ({place_of(damage.site.span)})", self.report)
-        return True
+        found, sightings = self._inquiry.found, self._inquiry.sightings
+        circumstances = Circumstances(self._recorder.light, self._stop, self._keeper.step)
+        fill(self.report, self.trace, ranked, found, sightings, circumstances)
+        self.report.history = history_of(self.trace, self.report._series, self._ledger)
 
     def _before_change(self, framework: str, thing: object) -> None:
         if not self._keeper_failed:
@@ -179,8 +215,12 @@ class Check:
         if gap := describe_gap(self._steps, trace.step_count):
             recorder.add_blind_spot(gap)
         elif not trace.pass_count:
-            recorder.add_blind_spot(
-                "No gradient was computed, so only forward values were checked."
-                if trace.op_count
-                else "No PyTorch or TensorFlow op was seen, and no gradient was computed."
-            )
+            if recorder.light:
+                sentence = "No gradient was computed, and a watch checks only steps that have one."
+            elif trace.op_count:
+                sentence = "No gradient was computed, so only forward values were checked."
+            else:
+                sentence = (
+                    "No PyTorch, TensorFlow or JAX op was seen, and no gradient was computed."
+                )
+            recorder.add_blind_spot(sentence)

@@ -31,19 +31,24 @@ class Faults:
 class Inquiry:
     """`repair` is slow to import, so that waits until there is something to repair."""
 
-    def __init__(self, numeric: bool, faults: Faults) -> None:
+    def __init__(self, numeric: bool, watching: bool, faults: Faults) -> None:
         #: Everything found so far, in order of time, with its fixes.
         self.found: dict[Diagnosis, Sequence[Fix]] = {}
         self.sightings: dict[Diagnosis, Sighting] = {}
         self._notes: list[Diagnosis] = []
-        self._examiner = Examiner(numeric)
+        self._examiner = Examiner(numeric, watching)
         self._faults = faults
 
     @property
+    def fresh(self) -> list[Diagnosis]:
+        """What showed in the latest examination, for the first time or again."""
+        return self._examiner.fresh
+
+    @property
     def damage(self) -> Diagnosis | None:
-        """The first NaN or inf that matters, also where it is put down to a divergence."""
-        errors = (each for each in self.found if each.severity is Severity.ERROR)
-        return next((e for e in errors if e.kind is Kind.NONFINITE or e.spoiled_at), None)
+        """The cause of a fresh NaN or inf that matters, which may be a divergence."""
+        errors = (each for each in self.fresh if each.severity is Severity.ERROR)
+        return next((e for e in errors if e.kind is Kind.NONFINITE or e.ends_in_damage), None)
 
     @property
     def diverged(self) -> bool:
@@ -58,7 +63,7 @@ class Inquiry:
         if new := self._examiner.examine(trace):
             trace.pin()
             self._repair(new, trace)
-        if trace.latest.passes:
+        if not all(call.light for call in trace.latest.passes):
             with self._faults.contained():
                 from . import repair
 
@@ -66,6 +71,9 @@ class Inquiry:
                 self._notes += notes
                 self.found.update(notes)
                 self.sightings.update({note: sight(note, trace) for note in notes})
+
+    def forget_damage(self) -> None:
+        self._examiner.forget_damage()
 
     def conclude(self, trace: Trace) -> list[Diagnosis]:
         """Everything that is worth reporting, the cause first."""

@@ -21,6 +21,8 @@ MAX_UNTRACKED_OPS = 10_000
 #: A run of gradient calls that keep their graph, such as the rows of a Jacobian, is split too.
 MAX_SEGMENT_PASSES = 32
 
+Halt = Callable[[], BaseException]
+
 
 class _Guard:
     def __init__(self, give_up: Callable[[Exception], None]) -> None:
@@ -38,18 +40,20 @@ class _Guard:
 class Recorder:
     """Takes ops, gradient calls and updates, and calls `examine` after each segment.
 
-    `examine` may return an exception, which a back end raises through `raise_if_stopped` as soon
-    as it is back in the user's thread. Nothing else here raises into the user's code.
+    `examine` may return a halt: a function that has the model put back and gives an exception. A
+    back end raises that through `raise_if_stopped` as soon as it is back in the user's thread.
+    Nothing else here raises into the user's code.
     """
 
     def __init__(
         self,
-        examine: Callable[[Trace], BaseException | None],
+        examine: Callable[[Trace], Halt | None],
         before_change: Callable[[str, object], None],
         steps: slice | None = None,
         *,
         stopping: bool = False,
-        triage: Callable[[Trace, Pass], bool] | None = None,
+        light: bool = False,
+        triage: Callable[[Trace, Pass], bool] = lambda trace, call: True,
     ) -> None:
         self.trace = Trace()
         self.sites = Sites()
@@ -63,7 +67,9 @@ class Recorder:
         self.on_stop: list[Callable[[], Rescue | None]] = []
         #: Whether this is a watch. Back ends then add no ops, only light gradient calls and
         #: updates, and keep what they need to replay the step in full; see `needs_detail`.
-        self.light = triage is not None
+        self.light = light
+        #: True while a back end hands over steps that the variables have already gone beyond.
+        self.lagging = False
         #: Called when an exception ends a watch. Each adds the ops of the unfinished step.
         self.on_failure: list[Callable[[], None]] = []
         #: The first fault of ours, after which nothing more is recorded.
@@ -111,7 +117,7 @@ class Recorder:
 
         Where that cannot be done, the back end adds the light call with the reason in `lost`.
         """
-        return self._triage is not None and self._triage(self.trace, call)
+        return self._triage(self.trace, call)
 
     def reserve(self, size: int, suspect: bool = False) -> bool:
         """Whether the probe may keep `size` more bytes."""
@@ -189,7 +195,8 @@ class Recorder:
             try:
                 with self.guard:
                     trace.add(segment)
-                    self._stop = self._stop or self._examine(trace)
+                    if not self._stop and (halt := self._examine(trace)):
+                        self._stop = halt()
                     trace.age()
             finally:
                 self._examining = False

@@ -55,6 +55,8 @@ class Mechanism(Enum):
     WRONG_RULE = auto()
     #: `op` ran healthy in a pattern that fails on plausible values.
     PATTERN = auto()
+    #: A watch saw the symptom in `call` and could not replay the step.
+    LOST = auto()
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +20,12 @@ def diagnose(trace: Trace, course: Course) -> Diagnosis | None:
     update = next((s.update for s in reversed(trace.segments) if s.update), None)
     if update is None or not progress.step_count(course):
         return None
-    thrown = _was_thrown(course)
+    growth = _growth_of_weights(course, update)
     if not math.isfinite(latest.point.gradient_norm):
         # One enormous step can overflow the very next loss, with no growth to be seen before.
-        if not (_growth_of_weights(course) > thresholds.SPIKE and thrown):
+        if growth <= thresholds.SPIKE:
             return None
-    elif not (_has_grown(course) and (thrown or _step_raised_loss(course))):
+    elif not (has_grown(course) and (growth > thresholds.THROWN or _step_raised_loss(course))):
         return None
     start = _onset(course)
     title, sentences, advice = _explain(course, update)
@@ -105,11 +106,17 @@ def _step_raised_loss(course: Course) -> bool:
     before, now = (round_.point.loss for round_ in course.recent)
     if before is None or now is None or now <= before:
         return False
+    if any(round_.call.light for round_ in course.recent):
+        # With no gradients to go by, only a steady climb tells. A replay is the better witness.
+        losses = progress.losses(course.points[-thresholds.EARLY_CALLS :])
+        return bool(course.recent[-1].call.lost) and all(
+            0 < thresholds.CLIMB * earlier < later for earlier, later in pairwise(losses)
+        )
     move = _last_move(course)
     return move.after > thresholds.EXPLAINED * (now - before) if move.whole else move.after >= 0
 
 
-def _has_grown(course: Course) -> bool:
+def has_grown(course: Course) -> bool:
     """Whether loss and gradient are far above their early level, and got there quickly."""
     now, early = course.points[-1], progress.early_points(course)
     floor = progress.level(progress.gradient_norms(early))
@@ -124,14 +131,14 @@ def _has_grown(course: Course) -> bool:
     return 0 < thresholds.DIVERGED_LOSS * before < now.loss
 
 
-def _was_thrown(course: Course) -> bool:
-    return _growth_of_weights(course) > thresholds.THROWN
-
-
-def _growth_of_weights(course: Course) -> float:
+def _growth_of_weights(course: Course, update: Update) -> float:
     if len(course.recent) < 2:
         return 1.0
-    before, now = (paths.largest(t for t, _ in r.call.gradients) for r in course.recent)
+    if any(round_.call.light for round_ in course.recent):
+        before = paths.largest(change.before for change in update.changes)
+        now = paths.largest(change.after for change in update.changes)
+    else:
+        before, now = (paths.largest(t for t, _ in r.call.gradients) for r in course.recent)
     return now / before if before and math.isfinite(now) else 1.0
 
 
@@ -156,7 +163,8 @@ def _leader(course: Course) -> list[str]:
     found = [(t, g) for t, g in course.recent[-1].call.gradients if g and g.finite and t.variable]
     if not found:
         return []
-    first = course.snapshots[0].readings
+    earlier = [s for s in course.snapshots[:1] if s.moment < course.points[-1].moment]
+    first = earlier[0].readings if earlier else {}
 
     def rise(pair: tuple[Value, Value]) -> float:
         reading = first.get(TensorKey(pair[0].variable))

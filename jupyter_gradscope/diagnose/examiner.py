@@ -6,10 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..trace import Trace, Update
+from ..trace import Segment, Trace, Update
 from . import (
     disconnected,
     exploding,
+    lost,
     nonfinite,
     paths,
     ranking,
@@ -24,8 +25,11 @@ MAX_FINDINGS = 20
 
 
 class Examiner:
-    def __init__(self, numeric: bool) -> None:
+    def __init__(self, numeric: bool, watching: bool) -> None:
         self._numeric = numeric
+        self._watching = watching
+        #: The causes that showed in the latest examination, for the first time or again.
+        self.fresh: list[Diagnosis] = []
         self._found: list[Diagnosis] = []
         #: The cause of the latest NaN or inf that did damage.
         self._damage: Diagnosis | None = None
@@ -34,7 +38,9 @@ class Examiner:
 
     def examine(self, trace: Trace) -> list[Diagnosis]:
         """The new causes in the segment that has just ended."""
-        damage = self._damage
+        damage, self.fresh = self._damage, []
+        if self._watching and _is_routine(trace.latest):
+            return []
         # Once the weights are spoiled everything is NaN, and none of it is news.
         if damage and (damage.spoiled_at or damage.mechanism is Mechanism.SPOILED_BEFORE):
             return []
@@ -44,6 +50,7 @@ class Examiner:
                 self._admit(trace, wrong_gradient.detect(trace))
             self._admit(trace, exploding.detect(trace))
             self._admit(trace, nonfinite.detect(trace))
+            self._admit(trace, lost.detect(trace))
             if not (trace.pass_count or self._early_output):
                 self._early_output = list(nonfinite.detect_in_outputs(trace, ended=False))
         if update := trace.latest.update:
@@ -58,12 +65,19 @@ class Examiner:
                 self._admit(trace, outputs)
             for diagnosis in self._found:
                 ranking.with_hindsight(trace, diagnosis)
+            if self._watching:  # what follows needs the ops of healthy steps
+                return ranking.rank(self._found)
             if self._damage is None:
                 self._admit(trace, disconnected.detect(trace))
             # A layer that dies after an explosion, or behind a wrong rule, died of that.
             if all(d.severity is Severity.NOTE or d.kind is Kind.DISCONNECTED for d in self._found):
                 self._admit(trace, vanishing.detect(trace))
         return ranking.rank(self._found)
+
+    def forget_damage(self) -> None:
+        """The model has been put back as it was before the latest damage."""
+        if self._damage:
+            self._damage.spoiled_at = None
 
     def _admit(self, trace: Trace, candidates: Iterable[Diagnosis]) -> None:
         for candidate in candidates:
@@ -79,6 +93,7 @@ class Examiner:
             elif len(self._found) < MAX_FINDINGS:
                 cause = candidate
                 self._found.append(candidate)
+            self.fresh += [cause] if cause else []
             if candidate.kind is Kind.NONFINITE:
                 self._damage = cause or self._damage
 
@@ -87,9 +102,17 @@ class Examiner:
             not c.after.finite for c in nonfinite.spoiled_by(update) if c.after
         ):
             self._damage.spoiled_at = trace.latest.moment
+            self.fresh.append(self._damage)
         applied = paths.largest(change.gradient for change in update.changes)
         for diagnosis in self._found:
             if diagnosis.call and diagnosis.moment.updates == trace.latest.moment.updates:
                 computed = paths.largest(gradient for _, gradient in diagnosis.call.gradients)
                 scale = diagnosis.call.scale or 1
                 diagnosis.clipped = 0 < applied * thresholds.DIVERGED_GRADIENT < computed / scale
+
+
+def _is_routine(segment: Segment) -> bool:
+    """Whether a watch has found nothing in it worth a second look."""
+    if segment.ops or segment.failure or any(c.lost or not c.light for c in segment.passes):
+        return False
+    return not (segment.update and nonfinite.spoiled_by(segment.update))

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from ..trace import LIMITS, Course, Phase, Round, Trace, Value
+from ..trace import LIMITS, Course, Pass, Phase, Round, Trace, Value
 from . import divergence, paths, progress, thresholds, wording
 from .amplifiers import Amplifier, find_amplifier
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
@@ -20,10 +20,22 @@ def detect(trace: Trace) -> Iterator[Diagnosis]:
         latest = course.recent[-1]
         if latest.segment is trace.latest and latest.call.gradients:
             found = divergence.diagnose(trace, course)
-            if not found and math.isfinite(latest.point.gradient_norm):
+            if not (found or latest.call.light) and math.isfinite(latest.point.gradient_norm):
                 found = _in_call(course, latest) or _spike_at_the_start(course)
             if found:
                 yield found
+
+
+def is_spike(course: Course) -> bool:
+    """Whether the latest gradient is far above the early, the usual and the last few."""
+    before = progress.gradient_norms(course.points[-thresholds.RECENT_CALLS : -1])
+    early = progress.level(progress.gradient_norms(course.points[: thresholds.EARLY_CALLS]))
+    bar = max(early, progress.level(before), *before[-thresholds.EARLY_CALLS :])
+    return len(before) >= 3 and 0 < thresholds.SPIKE * bar < course.points[-1].gradient_norm
+
+
+def overflows_when_squared(call: Pass) -> bool:
+    return any(_near_range(g.largest / (call.scale or 1), g.dtype) for _, g in call.gradients if g)
 
 
 def _in_call(course: Course, latest: Round) -> Diagnosis | None:
@@ -44,12 +56,10 @@ def _in_call(course: Course, latest: Round) -> Diagnosis | None:
         )
     before = progress.gradient_norms(course.points[-thresholds.RECENT_CALLS : -1])
     norm = latest.point.gradient_norm
-    early = progress.level(progress.gradient_norms(course.points[: thresholds.EARLY_CALLS]))
-    usual = progress.level(before)
-    bar = max(early, usual, *before[-thresholds.EARLY_CALLS :])
     # After batches that were all but solved, an ordinary gradient is no spike.
-    if len(before) >= 3 and 0 < thresholds.SPIKE * bar < norm and _is_amplified(latest):
-        evidence = f"{reaches} in this step; the gradient's usual norm is {number(usual)}."
+    if is_spike(course) and _is_amplified(latest):
+        usual = number(progress.level(before))
+        evidence = f"{reaches} in this step; the gradient's usual norm is {usual}."
         return _amplified(latest, evidence, Severity.WARNING, "Gradient spike")
     # Following a path costs a walk over the whole call, so only record sizes are worth it.
     if size < thresholds.SPIKE or (len(before) > 1 and norm <= max(before)):

@@ -68,6 +68,8 @@ def detect_in_outputs(trace: Trace, ended: bool) -> Iterator[Diagnosis]:
 
 
 def _in_pass(trace: Trace, call: Pass, trust_scaler: bool) -> Iterator[Diagnosis]:
+    if call.light:
+        return
     masks = Masks()
     for root in call.roots:
         if not root.finite and (root.size == 1 or not masks.is_mask(root)):

@@ -88,6 +88,8 @@ def with_hindsight(trace: Trace, diagnosis: Diagnosis) -> None:
 
 def _only_rang(course: Course) -> bool:
     """Whether a run that began near a minimum left it and is settling again, its weights intact."""
+    if course.recent[-1].call.light or not course.snapshots:
+        return False  # a watch has no statistics from before and after
     first, last = (
         max(
             (r.value.largest for key, r in s.readings.items() if key.variable and r.value),

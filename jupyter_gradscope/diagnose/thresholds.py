@@ -24,6 +24,9 @@ DIVERGED_GRADIENT = 10.0
 #: The update must account for this share of the loss's last rise. A convex loss gives 1 or more,
 #: and a harder batch next to nothing.
 EXPLAINED = 0.5
+#: Where a watch cannot replay, a loss that grows this many times at each of several steps in a row
+#: is diverging. Harder batches come one at a time.
+CLIMB = 1.2
 #: A step climbs where its cosine with the gradient is above this. Descent gives up to -1, and
 #: momentum that carries on past a minimum stays well short of 1.
 UPHILL = 0.9

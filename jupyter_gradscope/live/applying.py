@@ -25,6 +25,7 @@ from .functions import functions_from, plan_swaps
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 #: An edit to one of these does not reach the objects that it has built already.
 _CONSTRUCTORS = ("__init__", "__post_init__", "build", "setup")
+_OUR_MAGIC = re.compile(r"\s*%%grad(?:check|watch)\b")
 _CELL_MAGIC = re.compile(r"\s*%%\w.*", re.DOTALL)
 
 
@@ -133,12 +134,12 @@ class _Patch:
 def _without_cell_magics(text: str) -> str:
     """The Python that ran for a cell, on the lines where it ran.
 
-    Only a lone `%%gradcheck` runs in place, so it stays. Other magics compile the body alone.
+    Only one of ours, alone, runs in place, so it stays. Other magics compile the body alone.
     """
     lines = split_lines(text)
     code = [n for n, line in enumerate(lines) if line.strip() and not _CELL_MAGIC.match(line)]
     header = lines[: code[0]] if code else []
-    others = [n for n, line in enumerate(header) if line.strip() and "%%gradcheck" not in line]
+    others = [n for n, line in enumerate(header) if line.strip() and not _OUR_MAGIC.match(line)]
     return "".join(lines[others[-1] + 1 :]) if others else text
 
 

@@ -13,7 +13,7 @@ from ..source import Document, cells
 from ..views import wording
 from ..views.text import printable
 
-_MAGIC_LINE = re.compile(r"\s*%%gradcheck\b[^\n]*\n")
+_MAGIC_LINE = re.compile(r"\s*%%grad(?:check|watch)\b[^\n]*\n")
 
 
 class Corrections:

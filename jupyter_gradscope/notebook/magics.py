@@ -9,6 +9,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import (
     Magics,
+    cell_magic,
     line_cell_magic,
     line_magic,
     magics_class,
@@ -73,8 +74,9 @@ class GradscopeMagics(Magics):
             %gradcheck on [options]          check every cell, until
             %gradcheck off [-o NAME]         shows the report
 
-        The code runs once and unchanged, while every PyTorch and TensorFlow op in it is traced,
-        forward and backward. The report follows the output, also after an error or an interrupt.
+        The code runs once and unchanged, while every PyTorch, TensorFlow and JAX op in it is
+        traced, forward and backward. The report follows the output, also after an error or an
+        interrupt.
 
         Options::
 
@@ -117,6 +119,37 @@ class GradscopeMagics(Magics):
             hide_own_frames(error)
             raise
 
+    @no_var_expand
+    @needs_local_scope
+    @output_can_be_silenced
+    @cell_magic
+    def gradwatch(self, line: str, cell: str, local_ns: Any = None) -> Any:
+        """Guard a long run at little cost, and stop it at the first NaN or inf.
+
+        Usage::
+
+            %%gradwatch [-o NAME]     keep the report in the variable NAME
+
+        Each step's loss, gradient norms and update sizes are recorded. The first step that is not
+        finite is replayed op by op, and GradientError is raised with the cause, the line and the
+        fixes. The weights, optimizer state and buffers are left as they were before that step.
+        A spike or a divergence is announced, and the run goes on.
+
+        Afterwards::
+
+            report.resume_step   the step to go on from
+            report.batch         the failing step's inputs, by name
+            report.history       the loss, and each parameter's gradient norm and update size
+            report.restore()     go back to before a divergence
+            %gradfix             apply the first fix
+        """
+        try:
+            options = only_options(line, self.shell.var_expand, Options(watch=True))
+            return self._run(cell, options, local_ns)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
     @line_magic
     def gradfix(self, line: str) -> None:
         """Apply a fix from the latest report to the running kernel.
@@ -139,8 +172,9 @@ class GradscopeMagics(Magics):
         """Called by the JupyterLab extension, to check a cell without editing it."""
         self._session.requested_cell = cell_id
 
-    def _check_cell(self, line: str) -> None:
-        self._session.check_cell(only_options(line, self.shell.var_expand, Options()))
+    def _check_cell(self, magic: str, line: str) -> None:
+        options = Options(watch=magic == "gradwatch")
+        self._session.check_cell(only_options(line, self.shell.var_expand, options))
 
     def _switch(self, state: str, options: Options) -> None:
         if state == "on":

@@ -1,4 +1,4 @@
-"""The options of `%gradcheck` and `%%gradcheck`."""
+"""The options of the magics."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 from ..steps import parse_steps
 
 USAGE = "[-o NAME] [--stop] [--numeric] [--steps A:B]"
+WATCH_USAGE = "[-o NAME]"
 
 _OPTION = re.compile(r"\s*(--?[A-Za-z][\w-]*)(?:=(\S*))?(?=\s|$)")
 _VALUE = re.compile(r"\s+(?!-[-A-Za-z])([^\s#]\S*)")
@@ -24,6 +25,7 @@ class Options:
     stop: bool = False
     numeric: bool = False
     steps: slice | None = None
+    watch: bool = False
 
 
 def take_options(line: str, expand: Callable[[str], str], options: Options) -> str:
@@ -33,6 +35,8 @@ def take_options(line: str, expand: Callable[[str], str], options: Options) -> s
     """
     while found := _OPTION.match(line):
         name, value, line = found[1], found[2], line[found.end() :]
+        if options.watch and name != "-o":
+            raise UsageError(f"%%gradwatch takes only {WATCH_USAGE}, not {name}")
         if name in ("--stop", "--numeric"):
             if value is not None:
                 raise UsageError(f"{name} takes no value")
@@ -56,7 +60,8 @@ def take_options(line: str, expand: Callable[[str], str], options: Options) -> s
 def only_options(line: str, expand: Callable[[str], str], options: Options) -> Options:
     rest = take_options(line, expand, options)
     if rest and not rest.startswith("#"):
-        raise UsageError(f"unexpected {rest!r}; the options are {USAGE}")
+        usage = WATCH_USAGE if options.watch else USAGE
+        raise UsageError(f"unexpected {rest!r}; the options are {usage}")
     return options
 
 

@@ -12,6 +12,7 @@ from ..checking import Check
 from ..errors import GradientError, warn_of
 from ..source import cells, place_of
 from ..views.text import printable
+from ..watching import Watch
 from .fixing import Corrections
 from .options import Options
 from .panel import Panels, Progress
@@ -48,7 +49,9 @@ class Session:
 
     def begin(self, options: Options, across_cells: bool = False) -> Running:
         try:
-            check = Check(options.stop, options.numeric, options.steps)
+            check = (
+                Watch() if options.watch else Check(options.stop, options.numeric, options.steps)
+            )
         except ValueError as problem:  # a bad setting in the environment
             raise UsageError(str(problem)) from None
         check.begin()

@@ -1,4 +1,4 @@
-"""Turns `%%gradcheck` into one call on the cell's first line.
+"""Turns `%%gradcheck` or `%%gradwatch` into one call on the cell's first line.
 
 IPython then runs the body as it runs any cell. A true cell magic would have to imitate that: the
 last expression, `await`, the traceback, the failed status and the line numbers.
@@ -14,7 +14,7 @@ from IPython.core.inputtransformer2 import cell_magic
 #: The shell's attribute that the call goes to while the extension is loaded.
 ENTRY = "_gradcheck"
 
-_MAGIC = re.compile(r"\s*%%gradcheck(?:\s+(.*?))?\s*")
+_MAGIC = re.compile(r"\s*%%(gradcheck|gradwatch)(?:\s+(.*?))?\s*")
 
 
 class InlineMagic:
@@ -33,4 +33,4 @@ class InlineMagic:
         if body[code].startswith("%%"):
             inner = self(body)
             body = cell_magic(body[code:]) if inner is body else inner  # type: ignore[no-untyped-call]
-        return [f"get_ipython().{ENTRY}({found[1] or ''!r})\n", *body]
+        return [f"get_ipython().{ENTRY}({found[1]!r}, {found[2] or ''!r})\n", *body]

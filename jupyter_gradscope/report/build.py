@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..diagnose import Diagnosis, Severity
+from ..diagnose import Diagnosis, Kind, Mechanism, Severity
 from ..trace import TensorKey, Trace
 from .exhibits import key_tensor
 from .findings import Detail, Finding
@@ -13,6 +13,7 @@ from .locations import location_of
 from .operands import Operands, Sighting
 from .report import Report, Run
 from .series import collect
+from .stop import Stop, lead_up
 from .tensors import Tensors
 
 if TYPE_CHECKING:
@@ -22,13 +23,25 @@ if TYPE_CHECKING:
 PATH_OPS = 8
 
 
+class Circumstances(NamedTuple):
+    watched: bool
+    stop: Stop | None
+    #: The step that `restore` goes back to; None if it cannot.
+    kept_step: int | None
+
+
 def fill(
     report: Report,
     trace: Trace,
     diagnoses: Sequence[Diagnosis],
     fixes: Mapping[Diagnosis, Sequence[Fix]],
     sightings: Mapping[Diagnosis, Sighting],
+    circumstances: Circumstances,
 ) -> None:
+    if stop := circumstances.stop:
+        report.resume_step = stop.resume_step
+        if stop.rescue:
+            report.batch, report._to_array = dict(stop.rescue.batch), stop.rescue.to_array
     report.blind_spots = tuple(trace.blind_spots)
     alarms = (each.moment for each in diagnoses if each.severity is not Severity.NOTE)
     focus = next(alarms, None)
@@ -40,17 +53,19 @@ def fill(
         for each in diagnoses:
             operands, keys = sightings.get(each, Sighting())
             names = tuple(named.get(key, "") for key in keys)
+            aftermath = " ".join(filter(None, _aftermath(each, trace, circumstances)))
+            its_fixes = fixes.get(each, ())
             findings.append(
-                _finding(each, trace, fixes.get(each, ()), operands, names, report.tensors)
+                _finding(each, trace, its_fixes, operands, names, report.tensors, aftermath)
             )
         report.findings = tuple(findings)
-        report._run = _run(trace, report.findings)
+        report._run = _run(trace, report.findings, circumstances.watched)
 
 
-def _run(trace: Trace, findings: Sequence[Finding]) -> Run:
+def _run(trace: Trace, findings: Sequence[Finding], watched: bool) -> Run:
     steps = max([trace.step_count, *(finding.step + 1 for finding in findings)])
     frameworks = tuple(sorted(trace.frameworks))
-    return Run(frameworks, steps, trace.op_count, trace.pass_count, trace.now.updates)
+    return Run(frameworks, steps, trace.op_count, trace.pass_count, trace.now.updates, watched)
 
 
 def _finding(
@@ -60,10 +75,10 @@ def _finding(
     operands: Operands,
     names: tuple[str, ...],
     tensors: Tensors,
+    aftermath: str,
 ) -> Finding:
     site = diagnosis.site
     locations = [location_of(span) for span in site.stack]
-    aftermath = _aftermath(diagnosis, trace)
     detail = Detail(
         diagnosis.title,
         " ".join(diagnosis.sentences),
@@ -109,11 +124,22 @@ def _route(diagnosis: Diagnosis) -> str:
     return f"It affects {path[0]}." if reached else ""
 
 
-def _aftermath(diagnosis: Diagnosis, trace: Trace) -> str:
-    sentences = []
+def _aftermath(diagnosis: Diagnosis, trace: Trace, circumstances: Circumstances) -> Iterator[str]:
+    watched, stop, kept_step = circumstances
     if diagnosis.spoiled_at is not None:
-        step = trace.step_of(diagnosis.spoiled_at)
-        sentences.append(f"The weights hold NaN or inf since step {step}.")
+        yield f"The weights hold NaN or inf since step {trace.step_of(diagnosis.spoiled_at)}."
     if diagnosis.count > 1:
-        sentences.append(f"Seen {diagnosis.count:,} times.")
-    return " ".join(sentences)
+        yield f"Seen {diagnosis.count:,} times."
+    if watched and diagnosis.mechanism is not Mechanism.STEP_SIZE:
+        yield lead_up(diagnosis, trace)
+    if stop and stop.cause is diagnosis:
+        yield stop.outcome
+        yield stop.inputs
+    exploded = diagnosis.kind is Kind.EXPLODING and diagnosis.severity is not Severity.NOTE
+    if (
+        watched
+        and exploded
+        and kept_step is not None
+        and kept_step <= trace.step_of(diagnosis.moment)
+    ):
+        yield f"report.restore() goes back to step {kept_step:,}, before this began."

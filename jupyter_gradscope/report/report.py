@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..restore import Ticket, redeem
+from ..trace import Array
 from .findings import Finding
+from .history import History
 from .series import Series
 from .tensors import Tensors
 
@@ -23,6 +26,8 @@ class Run:
     ops: int
     gradient_calls: int
     updates: int = 0
+    #: Whether it was a watch, which traces only the steps that it suspects.
+    watched: bool = False
 
 
 class Report:
@@ -35,6 +40,13 @@ class Report:
         self.tensors = Tensors()
         #: What the check could not see, in sentences.
         self.blind_spots: tuple[str, ...] = ()
+        #: The loss at each step and, from a watch, each parameter's gradient norm and update size.
+        self.history = History()
+        #: After a stop: the failing step's inputs by name, and the step to go on from.
+        self.batch: dict[str, Any] | None = None
+        self.resume_step: int | None = None
+        #: Copies one of those inputs to the host; None where they are NumPy arrays.
+        self._to_array: Callable[[Any], Array] | None = None
         #: None until the check ends.
         self._run: Run | None = None
         #: Whether a fault of ours cut the check short.
@@ -51,6 +63,7 @@ class Report:
     def restore(self, *, undo: bool = False, force: bool = False) -> None:
         """Put weights, gradients, buffers and optimizer state back as they were before the check.
 
+        After a watch they go back to the last calm step at which it copied them.
         It refuses if the weights have changed since the report, unless `force` is true.
         `undo=True` takes a restore back.
         """

@@ -38,7 +38,8 @@ def collect(
     namer, locate = Namer(), functools.cache(location_of)
     series, tensors, named = [], dict[str, Tensor](), dict[TensorKey | None, str]()
     for number, course in enumerate(_by_interest(trace, focus)):
-        shown = _nearest(course.snapshots, focus)
+        # A watch has a snapshot only of the steps that it replayed.
+        shown = _nearest(course.snapshots or [Snapshot(course.points[-1].moment, {})], focus)
         names = _names(course, shown, namer)
         for key, measurements in _measurements(course, shown, trace).items():
             name, aliases = names[key]
@@ -75,7 +76,7 @@ def _by_interest(trace: Trace, focus: Moment | None) -> list[Course]:
     def rank(course: Course) -> tuple[bool, int]:
         return all(each.moment != focus for each in course.snapshots), -course.count
 
-    return sorted((course for course in trace.courses.values() if course.snapshots), key=rank)
+    return sorted(trace.courses.values(), key=rank)
 
 
 def _nearest(snapshots: list[Snapshot], focus: Moment | None) -> Snapshot:

@@ -13,6 +13,9 @@ from .snapshot import Entry, Snapshot, Ticket
 LIMIT_VARIABLE = "JUPYTER_GRADSCOPE_RESTORE_MB"
 DEFAULT_LIMIT_MB = 2048
 
+#: Between two steps the gradients are spent, so a later copy leaves them as they first were.
+_UNCHANGED = {Role.GRADIENT}
+
 
 def read_limit() -> float:
     """The most that a snapshot may hold, in MB."""
@@ -31,12 +34,19 @@ class Keeper:
         self._limit = read_limit()
         self._snapshot = Snapshot()
         self._seen = weakref.WeakValueDictionary[int, object]()
+        #: A later copy, which a watch does not trust yet.
+        self._draft: Snapshot | None = None
         self._started = False
         #: The previous snapshot, for as long as it may be the only healthy copy of this model.
         self._earlier: Snapshot | None = None
         self._inherited = False
         self._room_for_frozen = True
         self._refusal = None if self._limit else f"{LIMIT_VARIABLE} is 0"
+
+    @property
+    def step(self) -> int | None:
+        """The step that the snapshot goes back to; None if there is none."""
+        return self._snapshot.step if self._snapshot.entries and not self._refusal else None
 
     def note(self, framework: str, thing: object) -> None:
         if self._refusal or id(thing) in self._seen:
@@ -64,8 +74,35 @@ class Keeper:
             if (id(owner), part) not in entries:
                 self._copy(owner, part, size)
 
+    def draft(self, step: int) -> None:
+        """Copy everything again as it is now, between two steps."""
+        living = self._snapshot.living()
+        sizes = [e.size if e.part.role in _UNCHANGED else e.part.size(o) for o, e in living]
+        if not living or sum(sizes) > self._limit * 2**20:
+            return
+        draft = Snapshot(step)
+        for (owner, entry), size in zip(living, sizes, strict=True):
+            if entry.part.role not in _UNCHANGED:
+                # An optimizer's state or a buffer may hold inf by design.
+                healthy = entry.part.is_finite(owner)
+                if entry.healthy and not healthy and entry.part.role is Role.WEIGHT:
+                    return
+                draft.put(owner, entry.part, entry.part.save(owner), size, healthy)
+        self._draft = draft
+
+    def adopt_draft(self) -> None:
+        if draft := self._draft:
+            for owner, entry in draft.living():
+                self._snapshot.put(owner, entry.part, entry.saved, entry.size, entry.healthy)
+            self._snapshot.step, self._inherited = draft.step, False
+        self.discard_draft()
+
+    def discard_draft(self) -> None:
+        self._draft = None
+
     def finish(self, diverged: bool) -> Ticket:
         """Make this the snapshot that the kernel keeps."""
+        self.discard_draft()
         snapshot, earlier, self._earlier = self._snapshot, self._earlier, None
         self._snapshot = Snapshot()
         if self._refusal or not snapshot.entries:

@@ -45,7 +45,9 @@ class Snapshot:
     #: The one that `redeem` serves.
     current: Snapshot | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, step: int = 0) -> None:
+        #: How many steps of its check came before it.
+        self.step = step
         self.entries: dict[Key, Entry] = {}
         self.size = 0
         self.tickets: set[str] = set()
@@ -144,6 +146,8 @@ def redeem(ticket: Ticket, undo: bool, force: bool) -> str:
     check = (
         "an earlier check, the last that found them healthy"
         if ticket.number in snapshot.heirs
+        else f"step {snapshot.step:,}"
+        if snapshot.step
         else "the check"
     )
     return (

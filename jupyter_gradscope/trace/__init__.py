@@ -4,6 +4,7 @@ from . import probe, vocabulary
 from .dtypes import LIMITS
 from .graph import BackwardOp, Op, Phase, Value, Variable
 from .history import Course, Point, Round
+from .ledger import Column, Ledger
 from .record import Trace
 from .segments import Change, Failure, Gradient, Moment, Pass, Segment, Update
 from .snapshots import Reading, Snapshot, TensorKey
@@ -15,10 +16,12 @@ __all__ = [
     "BackwardOp",
     "Census",
     "Change",
+    "Column",
     "Course",
     "Failure",
     "Gradient",
     "Histogram",
+    "Ledger",
     "Moment",
     "Op",
     "Pass",

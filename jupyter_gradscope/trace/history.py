@@ -18,6 +18,11 @@ MAX_READINGS = 60_000
 MAX_PINNED = 9
 
 
+def magnitude(gradient: Value) -> float:
+    """The norm where that is known and finite, and otherwise the largest element."""
+    return gradient.norm if gradient.finite and gradient.norm is not None else gradient.largest
+
+
 class Point(NamedTuple):
     """One gradient call, with any loss scale divided out."""
 
@@ -26,6 +31,14 @@ class Point(NamedTuple):
     loss: float | None
     #: Over all the gradients that the call returned.
     gradient_norm: float
+
+    @classmethod
+    def of(cls, moment: Moment, call: Pass) -> Point:
+        scale = call.scale or 1.0
+        scalar = call.roots and all(root.size == 1 for root in call.roots)
+        loss = sum(root.high for root in call.roots) / scale if scalar else None
+        norms = [magnitude(gradient) for _, gradient in call.gradients if gradient]
+        return cls(moment, loss, math.hypot(*norms) / scale)
 
 
 class Round(NamedTuple):
@@ -54,12 +67,12 @@ class Course:
         return self._pin_next or self.count % self._stride == 0
 
     def add(self, segment: Segment, call: Pass) -> None:
-        latest = Round(segment, call, _point(segment.moment, call))
+        latest = Round(segment, call, Point.of(segment.moment, call))
         self.recent = [*self.recent[-1:], latest]
         self.points.append(latest.point)
         if len(self.points) > MAX_POINTS:
             self._thin_points()
-        if self.snapshot_due:
+        if self.snapshot_due and not call.light:
             self._snapshot(latest, pinned=self._pin_next)
             self._pin_next = False
             self._thin_snapshots()
@@ -78,6 +91,8 @@ class Course:
         self._snapshot(self.recent[-1], pinned=False)
 
     def _snapshot(self, round_: Round, pinned: bool) -> None:
+        if round_.call.light:
+            return
         moment = round_.segment.moment
         snapshot = next((taken for taken in self.snapshots if taken.moment == moment), None)
         if snapshot is None:
@@ -101,15 +116,3 @@ class Course:
             dropped = loose[1:-1:2]
             self.snapshots = [snapshot for snapshot in self.snapshots if snapshot not in dropped]
             self._stride *= 2
-
-
-def _point(moment: Moment, call: Pass) -> Point:
-    scale = call.scale or 1.0
-    scalar = call.roots and all(root.size == 1 for root in call.roots)
-    loss = sum(root.high for root in call.roots) / scale if scalar else None
-    norms = (_norm(gradient) for _, gradient in call.gradients if gradient)
-    return Point(moment, loss, math.hypot(*norms) / scale)
-
-
-def _norm(gradient: Value) -> float:
-    return gradient.norm if gradient.finite and gradient.norm is not None else gradient.largest

@@ -39,7 +39,8 @@ def verdict(report: Report) -> tuple[str, str]:
         return "○", "Nothing was checked"
     if not run.gradient_calls:
         return "○", "No gradient was checked; the forward values show no problem"
-    return "✔", "No problem found" + (" in what was seen" if report.blind_spots else "")
+    found = "No NaN, inf, spike or divergence" if run.watched else "No problem found"
+    return "✔", found + (" in what was seen" if report.blind_spots else "")
 
 
 def extent(report: Report) -> str:
@@ -50,6 +51,7 @@ def extent(report: Report) -> str:
     frameworks = " and ".join(_FRAMEWORKS.get(name, name) for name in run.frameworks)
     parts = [count(run.ops, f"{frameworks} op".strip())]
     if run.gradient_calls:
+        parts = [] if run.watched else parts  # it sees the ops of few steps or none
         parts = [count(run.steps, "step"), *parts, count(run.gradient_calls, "gradient call")]
     return ", ".join(parts)
 
