@@ -65,6 +65,10 @@ class Detail:
     #: Names among the report's tensors, or empty: of each operand, and of the one to show first.
     tensors: tuple[str, ...] = ()
     key_tensor: str = ""
+    #: Every rank or replica that it was born on; `Finding.rank` is the first.
+    ranks: tuple[int, ...] = ()
+    #: Whether it only came to this rank from another.
+    arrived: bool = False
 
 
 @dataclass(frozen=True)

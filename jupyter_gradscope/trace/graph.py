@@ -113,6 +113,8 @@ class Op:
     derived_from: Op | None = None
     #: `Type: message`, if it raised.
     error: str | None = None
+    #: Which replica ran it, where one process runs several.
+    replica: int | None = None
 
     def produce(self, outputs: tuple[Value, ...]) -> Op:
         self.outputs = outputs

@@ -44,6 +44,8 @@ class Pass:
     light: bool = False
     #: Why a light call could not be replayed, as a clause.
     lost: str = ""
+    #: Which replica made it, where one process runs several.
+    replica: int | None = None
 
     @property
     def parameters(self) -> set[Variable]:

@@ -13,6 +13,7 @@ def attach(recorder: Recorder, undo: ExitStack) -> None:
     from .functions import Functions
     from .gradients import Gradients
     from .optimizers import Optimizers
+    from .replicas import Replicas
     from .sessions import Sessions
     from .stage import Stage
     from .tracing import Tracing
@@ -27,3 +28,4 @@ def attach(recorder: Recorder, undo: ExitStack) -> None:
     Vectorizing(stage)
     Functions(stage, eager)
     Sessions(stage)
+    Replicas(stage)

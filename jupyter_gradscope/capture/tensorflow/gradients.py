@@ -24,10 +24,7 @@ _INNER_GRADIENTS = {
     "forwardprop": "Forward-mode derivatives (`ForwardAccumulator`) were not traced.",
     "custom_gradient": "The backward of a `recompute_grad` function was seen as one op.",
 }
-OTHER_THREAD = (
-    "TensorFlow computed gradients in another thread, as `tf.distribute` replicas do; "
-    "that work was not traced."
-)
+OTHER_THREAD = "TensorFlow computed gradients in another thread; that work was not traced."
 #: These hand a gradient on unchanged, between two tensors that share one value.
 _ALIASES = {"ReadVariableOp", "captured_value", "_EagerConst"}
 

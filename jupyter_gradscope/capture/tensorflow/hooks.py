@@ -55,13 +55,16 @@ class Hooks:
         self.undo = undo
         #: Our own work runs in `with aside:`, muted, and its faults never reach the user.
         self.aside = _Aside(recorder)
+        #: The replica's thread that runs while the user's own waits for it.
+        self.deputy: int | None = None
         self._attached = True
         undo.callback(setattr, self, "_attached", False)
 
     @property
     def active(self) -> bool:
         recorder = self.recorder
-        return self._attached and not muted and recorder.in_users_thread and recorder.live
+        ours = recorder.in_users_thread or threading.get_ident() == self.deputy
+        return self._attached and not muted and ours and recorder.live
 
     def replace(
         self, target: tuple[object, str], hook: Hook, elsewhere: Callable[[], None] | None = None

@@ -23,6 +23,7 @@ from tensorflow.core.function.polymorphism import function_cache
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.client import session
+from tensorflow.python.distribute import distribute_lib, mirrored_run
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
 from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
@@ -48,6 +49,7 @@ from tensorflow.python.ops.parallel_for import control_flow_ops as vectorizing
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.training import optimizer as v1_optimizer
+from tensorflow.python.types import distribute as distribute_types
 from tensorflow.python.util import nest, tf_stack
 
 from ...source import is_own
@@ -58,6 +60,7 @@ Graph = Any
 
 EagerTensor: Any = ops.EagerTensor
 ResourceVariable: Any = resource_variable_ops.BaseResourceVariable
+DistributedValues: Any = distribute_types.DistributedValues
 FunctionDef: Any = function_pb2.FunctionDef
 
 # What is replaced during a check, as (owner, attribute).
@@ -82,6 +85,9 @@ DEFINE_FUNCTION = atomic_function, "from_func_graph"
 CALL_FUNCTION = atomic_function.AtomicFunction, "call_flat"
 RUN_FUNCTION = context.Context, "call_function"
 RUN_SESSION = session.BaseSession, "run"
+RUN_REPLICAS = mirrored_run, "_call_for_each_replica"
+MERGE_REPLICAS = mirrored_run._MirroredReplicaContext, "_merge_call"
+REDUCE_REPLICAS = distribute_lib.StrategyExtendedV2, "batch_reduce_to"
 V1_OPTIMIZER = v1_optimizer.Optimizer
 
 executing_eagerly: Callable[[], bool] = context.executing_eagerly
@@ -212,6 +218,28 @@ def is_variable_itself(variable: Any) -> bool:
     """False while it is being built, and for the stand-in that a write returns."""
     is_result = isinstance(variable, resource_variable_ops._UnreadVariable)
     return hasattr(variable, "_trainable") and not is_result
+
+
+def replica_index() -> int:
+    """Asked in a replica's thread."""
+    return int(distribute_lib.get_replica_context()._replica_id)
+
+
+def mirror_of(handle: Tensor) -> Any:
+    """The distributed variable of which this is one replica's copy, once that has been built."""
+    container = getattr(handle, "_distributed_container", None)
+    return container and container()
+
+
+def copies_of(thing: Any) -> Sequence[Any]:
+    """The replicas' parts of a distributed value; anything else stands for itself."""
+    return (
+        vars(thing).get("_values", (thing,)) if isinstance(thing, DistributedValues) else (thing,)
+    )
+
+
+def first_copy(thing: Any) -> Any:
+    return copies_of(thing)[0]
 
 
 def stored_type(handle: Tensor) -> Any:

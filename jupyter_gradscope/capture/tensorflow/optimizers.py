@@ -44,6 +44,7 @@ class Optimizers:
         self._stage = stage
         self._step: _Step | None = None
         self._built_at: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
+        stage.hooks.replace(internals.REDUCE_REPLICAS, self._reduce)
         undo = stage.hooks.undo
         for family in internals.OPTIMIZER_FAMILIES:
             when_imported(undo, family.module, functools.partial(self._attach, family))
@@ -91,6 +92,12 @@ class Optimizers:
         stage = self._stage
         if stage.updating or stage.deriving:
             return original(optimizer, *args, **named)
+        if stage.replica:  # all replicas make the same update, and the first one's is recorded
+            stage.updating = True
+            try:
+                return original(optimizer, *args, **named)
+            finally:
+                stage.updating = False
         if family.pairs:  # often a `zip`, which can be read only once
             args = (list(args[0]), *args[1:]) if args else args
             if "grads_and_vars" in named:
@@ -130,7 +137,7 @@ class Optimizers:
     def _clipped(
         self, pairs: bool, original: Callable[..., Any], optimizer: Any, *args: Any, **named: Any
     ) -> Any:
-        step = self._step
+        step = None if self._stage.replica else self._step
         graph = None if internals.executing_eagerly() else internals.default_graph()
         if step and step.graph is graph and args and isinstance(args[0], list | tuple):
             with self._stage.aside:
@@ -138,6 +145,16 @@ class Optimizers:
                 step.gradients = [clipped.get(id(variable)) for variable in step.variables]
                 step.scaled, step.rate = False, args[2] if len(args) > 2 else None
         return original(optimizer, *args, **named)
+
+    def _reduce(self, original: Callable[..., Any], strategy: Any, *args: Any, **named: Any) -> Any:
+        """What an optimizer applies is the sum of the replicas' gradients."""
+        totals = original(strategy, *args, **named)
+        if (step := self._step) and len(args) > 1:
+            with self._stage.aside:
+                own = (id(internals.first_copy(gradients)) for gradients, _ in args[1])
+                summed = dict(zip(own, map(internals.first_copy, totals), strict=False))
+                step.gradients = [summed.get(id(each), each) for each in step.gradients]
+        return totals
 
     def _end(self, step: _Step, anchors: list[Any]) -> None:
         stage = self._stage
@@ -162,6 +179,7 @@ class Optimizers:
         stage.emit(Mark(end, tensors, reads, anchors=anchors, is_update=True))
 
     def _handles(self, variables: Sequence[Any]) -> list[Any]:
+        variables = list(map(internals.first_copy, variables))
         for variable in variables:
             if isinstance(variable, tf.Variable):
                 self._stage.stores.of(variable)

@@ -45,8 +45,15 @@ class Scribe:
         self.call: Pass | None = None
         #: The loss scale of the latest gradient call.
         self.scale: float | None = None
+        #: The replica whose ops these are, and the gradient calls that the others have paused in.
+        self._replica: int | None = None
+        self._paused: dict[int | None, Pass | None] = {}
         self._scaled: dict[Value, float] = {}
         self._gradient_pending = False
+
+    def switch_to(self, replica: int | None) -> None:
+        self._paused[self._replica] = self.call
+        self._replica, self.call = replica, self._paused.pop(replica, None)
 
     def kernel_op(
         self,
@@ -85,6 +92,7 @@ class Scribe:
         made: tuple[Any, ...] = tuple([outputs[i] for i in results])
         site, scope, engine, derived_from = origin
         op = Op(name, site, engine, given, scope=scope, derived_from=derived_from, **details)
+        op.replica = self._replica
         self.recorder.add_op(op.produce(made))
         return Written(op, operands, results)
 
@@ -177,7 +185,7 @@ class Scribe:
             self._scaled[loss] = loss.producer.inputs[-1].high
 
     def begin_pass(self, site: Site) -> None:
-        self.call = Pass(site)
+        self.call = Pass(site, replica=self._replica)
 
     def end_pass(
         self, roots: Values, gradients: Sequence[tuple[Value | None, Value | None]], final: bool

@@ -7,7 +7,7 @@ import os
 import re
 from types import FrameType
 
-from ...source import Site, Sites, Span, is_own, is_users
+from ...source import NOWHERE, Site, Sites, Span, is_own, is_users
 from . import autograph
 
 #: TensorFlow's own layers between a public function and its kernel. They are nobody's library.
@@ -41,14 +41,16 @@ class Locator:
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
-        self._originals: dict[Site, Site] = {}
+        #: In a replica's thread: the call in the user's thread that started it.
+        self.caller = NOWHERE
+        self._originals: dict[tuple[Site, Site], Site] = {}
         self._spans: dict[Span, Span] = {}
 
     def of(self, frame: FrameType | None) -> Site:
         site = self._sites.of(_caller_of(frame))
-        original = self._originals.get(site)
+        original = self._originals.get((site, self.caller))
         if original is None:
-            original = self._originals[site] = self._original_of(site)
+            original = self._originals[site, self.caller] = self._original_of(site)
         return original
 
     def _original_of(self, site: Site) -> Site:
@@ -59,7 +61,7 @@ class Locator:
                 if span not in self._spans:
                     self._spans[span] = autograph.original_of(span)
                 spans.append(self._spans[span])
-        return self._sites.from_spans(spans)
+        return self._sites.from_spans([*spans, *self.caller.stack])
 
 
 def layer_path(frame: FrameType | None) -> str:

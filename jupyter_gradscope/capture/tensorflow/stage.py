@@ -62,6 +62,8 @@ class Stage:
         self.deriving: Deriving | None = None
         #: Whether an optimizer is at work, whose ops are not recorded one by one.
         self.updating = False
+        #: The replica of a `MirroredStrategy` whose Python is running.
+        self.replica: int | None = None
         #: The function that has just run eagerly, for a tape that is about to record it.
         self.last_call: Any = None
         #: The graph being traced in which a gradient came back None.

@@ -48,6 +48,8 @@ class Stores:
         self._hooks = hooks
         self._by_handle: dict[int, Store] = {}
         self._taken: set[str] = set()
+        #: By TensorFlow's name, the latest variable that may be mirrored on further replicas.
+        self._latest: dict[str, Store] = {}
         owner, name = internals.VARIABLE_HANDLE
         get_handle = getattr(owner, name).fget
 
@@ -60,6 +62,7 @@ class Stores:
 
         patch(hooks.undo, owner, name, property(handle, doc=get_handle.__doc__))
         hooks.undo.callback(self._by_handle.clear)
+        hooks.undo.callback(self._latest.clear)
 
     def of_handle(self, handle: Tensor) -> Store | None:
         return self._by_handle.get(id(handle))
@@ -71,13 +74,17 @@ class Stores:
         return [s for v in graph.get_collection("variables") if (s := self.of(v))]
 
     def of(self, variable: Any) -> Store | None:
-        handle = internals.handle_of(variable)
-        return self.of_handle(handle) or self._add(variable, handle)
+        first, *_ = map(self._store_of, internals.copies_of(variable))
+        return first
 
     def about_to_change(self, store: Store) -> None:
         if not store.announced and (variable := store.source()) is not None:
             store.announced = True
             self._hooks.recorder.before_change("tensorflow", variable)
+
+    def _store_of(self, variable: Any) -> Store | None:
+        handle = internals.handle_of(variable)
+        return self.of_handle(handle) or self._add(variable, handle)
 
     def _add(self, variable: Any, handle: Tensor) -> Store | None:
         if not internals.is_variable_itself(variable):
@@ -86,14 +93,27 @@ class Stores:
         floating = variable.dtype.is_floating or variable.dtype.is_complex
         is_model_state = floating and (variable.trainable or not _in_bookkeeping(frame))
         named = None
-        if is_model_state:
-            named = Variable(self._name(variable, frame), bool(variable.trainable))
+        if first := self._first_copy(variable, handle):
+            named = first.variable
+        elif is_model_state:
+            whole = internals.mirror_of(handle)
+            name = self._name(variable if whole is None else whole, frame)
+            named = Variable(name, bool(variable.trainable))
             if type(handle) is internals.EagerTensor:  # and not a function's placeholder
                 self._taken.add(named.name)
         key, forget = id(handle), self._by_handle.pop
         store = Store(weakref.ref(variable, lambda _: forget(key, None)), named)
-        self._by_handle[key] = store
+        self._by_handle[key] = self._latest[variable.name] = store
         return store
+
+    def _first_copy(self, variable: Any, handle: Tensor) -> Store | None:
+        """The copies of a mirrored variable are one variable to the user."""
+        whole = internals.mirror_of(handle)
+        if whole is None:  # while it is being built, only the name shows what it belongs to
+            stem, is_copy, _ = str(variable.name).rpartition("/replica_")
+            return self._latest.get(f"{stem}:0") if is_copy else None
+        first = internals.first_copy(whole)
+        return None if first is variable else self._store_of(first)
 
     def _name(self, variable: Any, frame: FrameType) -> str:
         own = _keras_path(variable) or str(variable.name).removesuffix(":0")

@@ -1,0 +1,91 @@
+"""Follows `MirroredStrategy` into the threads of its replicas.
+
+Those threads run strictly in turn, each up to its next merge, so they are recorded as one stream,
+like the micro-batches of one step. A stop waits for the user's thread, which runs every merge.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...source import NOWHERE, Site
+from ..patches import hide_own_frames
+from . import internals
+from .notes import Mark
+from .stage import Deriving, Stage
+
+
+class _Turn(NamedTuple):
+    """What a thread was in the middle of when it paused."""
+
+    #: None between the replicas, where they merge.
+    replica: int | None
+    deputy: int | None
+    caller: Site
+    deriving: Deriving | None
+    updating: bool
+
+
+class Replicas:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        stage.hooks.replace(internals.RUN_REPLICAS, self._run)
+        stage.hooks.replace(internals.MERGE_REPLICAS, self._merge)
+
+    def _run(
+        self, original: Callable[..., Any], strategy: Any, function: Any, *arguments: Any
+    ) -> Any:
+        outer, caller = self._turn(), self._stage.site()
+
+        def in_replica(*args: Any, **kwargs: Any) -> Any:
+            replica, deputy = internals.replica_index(), threading.get_ident()
+            self._resume(outer._replace(replica=replica, deputy=deputy, caller=caller))
+            try:
+                with internals.hidden_from_op_tracebacks(os.path.dirname(__file__)):
+                    return function(*args, **kwargs)
+            except BaseException as error:
+                hide_own_frames(error)
+                raise
+
+        try:
+            result = original(strategy, in_replica, *arguments)
+        finally:
+            self._resume(outer)
+        self._stop_if_due()
+        return result
+
+    def _merge(
+        self, original: Callable[..., Any], context: Any, function: Any, *arguments: Any
+    ) -> Any:
+        own = self._turn()
+
+        # Only the first replica's is called, once all of them have paused.
+        def merged(*args: Any, **kwargs: Any) -> Any:
+            self._resume(own._replace(replica=None, deputy=threading.get_ident(), caller=NOWHERE))
+            self._stop_if_due()
+            return function(*args, **kwargs)
+
+        result = original(context, merged, *arguments)
+        self._resume(own)
+        return result
+
+    def _turn(self) -> _Turn:
+        stage = self._stage
+        caller, deputy = stage.locator.caller, stage.hooks.deputy
+        return _Turn(stage.replica, deputy, caller, stage.deriving, stage.updating)
+
+    def _resume(self, turn: _Turn) -> None:
+        stage = self._stage
+        stage.replica, stage.hooks.deputy, stage.locator.caller = turn[:3]
+        stage.deriving, stage.updating = turn.deriving, turn.updating
+        with stage.aside:
+            switch = functools.partial(stage.scribe.switch_to, turn.replica)
+            stage.emit(Mark(lambda _: switch()))
+
+    def _stop_if_due(self) -> None:
+        if internals.executing_eagerly():
+            self._stage.recorder.raise_if_stopped()
