@@ -11,6 +11,7 @@ import importlib
 import sys
 from contextlib import ExitStack
 
+from . import keras
 from .imports import when_imported
 from .recorder import Recorder
 
@@ -23,6 +24,7 @@ def attach(recorder: Recorder, undo: ExitStack) -> None:
     """Attach to each framework that is imported before `undo` closes. None is imported here."""
     for framework in FRAMEWORKS:
         when_imported(undo, framework, functools.partial(_attach_to, framework, recorder, undo))
+    keras.attach(recorder, undo)
 
 
 def _attach_to(framework: str, recorder: Recorder, undo: ExitStack) -> None:

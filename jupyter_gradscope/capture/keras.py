@@ -37,7 +37,9 @@ def batch_of(frame: FrameType | None) -> dict[str, Any]:
         if code.co_name in _STEP_RUNNERS and not is_users(code.co_filename):
             data = caller.f_locals.get("data")
             if data is not None and "keras" in str(caller.f_globals.get("__name__")):
-                parts = zip(_PARTS, data if isinstance(data, list | tuple) else [data], strict=False)
+                parts = zip(
+                    _PARTS, data if isinstance(data, list | tuple) else [data], strict=False
+                )
                 return dict(pair for name, part in parts for pair in _leaves(name, part))
     return {}
 
@@ -68,7 +70,9 @@ class _Fits:
         if hasattr(keras, "Model"):  # and not a folder of that name
             with recorder.guard:
                 patch(undo, keras.Model, "fit", self._deferring(keras.Model.fit))
-                surround(undo, recorder, keras.callbacks.CallbackList, "on_train_begin", self._begin)
+                surround(
+                    undo, recorder, keras.callbacks.CallbackList, "on_train_begin", self._begin
+                )
                 surround(undo, recorder, keras.callbacks.CallbackList, "on_epoch_end", self._log)
 
     def _deferring(self, original: Callable[..., Any]) -> Callable[..., Any]:
