@@ -3,11 +3,13 @@
 from .api import check, watch
 from .errors import CaptureWarning, GradientError
 from .notebook import load_ipython_extension, unload_ipython_extension
+from .storage import load
 
 __all__ = [
     "CaptureWarning",
     "GradientError",
     "check",
+    "load",
     "load_ipython_extension",
     "unload_ipython_extension",
     "watch",

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..restore import Ticket, redeem
+from ..source import cells
 from ..trace import Array
 from .findings import Finding
 from .history import History
@@ -54,6 +58,8 @@ class Report:
         self._series: tuple[Series, ...] = ()
         #: What `restore` asks the kernel's one snapshot for, or why there is none.
         self._ticket = Ticket()
+        #: Whether its code is in a running kernel, where `%gradfix` can apply its fixes.
+        self._in_kernel = cells.running_shell() is not None
 
     @property
     def ok(self) -> bool:
@@ -69,6 +75,12 @@ class Report:
         """
         print(redeem(self._ticket, undo, force))
 
+    def _detached(self) -> Report:
+        """The same report, as it is shown away from its kernel."""
+        twin = copy.copy(self)
+        twin._in_kernel = False
+        return twin
+
     # Views import this module, and some are slow to import, so each waits until it is used.
 
     def plot(self, name: str | None = None) -> Figure:
@@ -83,10 +95,21 @@ class Report:
 
         return to_frame(self.tensors)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.json` for `jupyter_gradscope.load`, or one interactive `.html` page."""
+        from ..storage.writing import write_report
+
+        write_report(self, Path(path).expanduser())
+
     def __repr__(self) -> str:
         from ..views.text import render
 
         return render(self)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
+        from ..notebook.panel.viewer import view
+
+        return view(self)
 
     def _repr_html_(self) -> str:
         from ..views.html import render

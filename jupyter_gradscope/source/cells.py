@@ -51,9 +51,14 @@ def forget() -> None:
     _remembered.clear()
 
 
+def running_shell() -> Any:
+    """IPython's shell, or None. It does not import IPython."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def origin_in_cells(span: Span) -> Origin | None:
     """None where the span's code did not come from a cell."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = running_shell()
     if shell is None:
         return None
     if span.filename in _TIMED:

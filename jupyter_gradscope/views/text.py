@@ -60,7 +60,8 @@ def _finding(finding: Finding, report: Report) -> Iterator[str]:
         for sign, line in wording.diff_lines(fix):
             yield f"  {sign}   {line.expandtabs(4)}".rstrip()
         yield from _paragraph(fix.evidence)
-        yield f"  Make this edit in {fix.document.name}, or run %gradfix {number}."
+        magic = f", or run %gradfix {number}" if report._in_kernel else ""
+        yield f"  Make this edit in {fix.document.name}{magic}."
     yield ""
 
 

@@ -9,6 +9,7 @@ interface State {
   weights: Weights | null;
   can_rerun: boolean;
   applied: Applied | null;
+  is_view_only: boolean;
 }
 
 interface Reply {
@@ -50,7 +51,7 @@ function render({ model, el }: { model: Model; el: HTMLElement }) {
   };
   const unmount = mount(el, model.get("summary"), {
     ask: (key) => request("ask", { key }),
-    kernel,
+    kernel: model.get("is_view_only") ? undefined : kernel,
   });
   return () => {
     model.off("msg:custom", receive);

@@ -27,6 +27,11 @@ def is_watched(shell: Any) -> bool:
     return bool(shell.get_parent().get("content", {}).get("allow_stdin"))
 
 
+def entries_for(widget: PanelWidget) -> dict[str, Any]:
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {WIDGET_TYPE: view, REPORT_TYPE: {"version": 1}}
+
+
 class Panels:
     def __init__(self, shell: Any, is_busy: Callable[[], bool]) -> None:
         self._shell = shell
@@ -51,10 +56,10 @@ class Panels:
         from .widget import PanelWidget
 
         # A fix that led to this run can be undone from the new panel.
-        earlier = [each.fixer.applied for each in self._replaced if each.fixer.is_own]
+        fixers = (each.fixer for each in self._replaced)
+        earlier = [each.applied for each in fixers if each and each.is_own]
         self._replaced = []
         fixer = Fixer(self._shell, report, self._is_busy, next(filter(None, earlier), None))
         widget = PanelWidget(report, fixer, can_rerun)
         self._by_cell[self._cell_id].append(widget)
-        view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-        return {WIDGET_TYPE: view, REPORT_TYPE: {"version": 1}}
+        return entries_for(widget)

@@ -24,14 +24,17 @@ class PanelWidget(anywidget.AnyWidget):
     weights = traitlets.Any().tag(sync=True)
     applied = traitlets.Any().tag(sync=True)
     can_rerun = traitlets.Bool().tag(sync=True)
+    is_view_only = traitlets.Bool().tag(sync=True)
 
-    def __init__(self, report: Report, fixer: Fixer, can_rerun: bool) -> None:
+    def __init__(self, report: Report, fixer: Fixer | None = None, can_rerun: bool = False) -> None:
+        """Without a fixer the panel only shows the report."""
         self.fixer = fixer
         self._details = Details(report)
         super().__init__(
             summary=summarise(self._details),
-            weights=describe_weights(report),
-            applied=fixer.describe(),
+            weights=fixer and describe_weights(report),
+            applied=fixer and fixer.describe(),
+            is_view_only=fixer is None,
             can_rerun=can_rerun,
         )
         self.on_msg(self._receive)
@@ -55,6 +58,7 @@ class PanelWidget(anywidget.AnyWidget):
     def _serve(self, action: str, **args: Any) -> Json:
         if action == "ask":
             return answer_to(args["key"], self._details)
+        assert self.fixer
         change = self.fixer.undo(**args) if action == "undo" else self.fixer.apply(**args)
         self.applied = self.fixer.describe()
         return {**change, "applied": self.applied}

@@ -7,6 +7,6 @@ report alone, so any transport can carry them. `labextension/src/panel/data.ts` 
 from .bundle import SCRIPT, STYLE, is_built
 from .details import Details
 from .encoding import Json
-from .summary import answer_to, summarise
+from .summary import answer_to, every_key, summarise
 
-__all__ = ["SCRIPT", "STYLE", "Details", "Json", "answer_to", "is_built", "summarise"]
+__all__ = ["SCRIPT", "STYLE", "Details", "Json", "answer_to", "every_key", "is_built", "summarise"]

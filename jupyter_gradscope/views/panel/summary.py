@@ -72,6 +72,16 @@ def answer_to(key: str, details: Details) -> Json:
     raise LookupError(f"the report has no part named {key!r}")
 
 
+def every_key(details: Details) -> Iterator[str]:
+    """All that the panel may ask for."""
+    report = details.report
+    yield from (f"finding/{index}" for index in range(len(report.findings)))
+    yield from (f"fix/{index + 1}" for index in range(len(wording.numbered_fixes(report))))
+    yield "tensors"
+    yield from (f"step/{step}" for step in details.steps)
+    yield from (f"tensor/{index}" for index in range(len(report.tensors)))
+
+
 def _likely_keys(summary: Json, details: Details) -> Iterator[str]:
     report = details.report
     if report.findings:

@@ -1,7 +1,7 @@
 import type { Cell } from "@jupyterlab/cells";
 import { NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
 
-const HAS_MAGIC = /^\s*(?:\w+\s*=\s*)?%%?gradcheck\b/m;
+const HAS_MAGIC = /^\s*(?:\w+\s*=\s*)?%%?grad(?:check|watch)\b/m;
 
 /** Runs `earlier` and then `cell`. Its text is not changed: the kernel is told to check it. */
 export async function runChecked(panel: NotebookPanel, cell: Cell, earlier: Cell[] = []) {

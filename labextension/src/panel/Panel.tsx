@@ -20,7 +20,8 @@ export function Panel({ summary, host }: { summary: Summary; host: Host }) {
   const root = useRef<HTMLDivElement>(null);
   const editor = useEditor(root, summary);
   const parts = useMemo(() => new Map<string, unknown>(), []);
-  const [isOpen, setOpen] = useState(!summary.verdict);
+  const canOpen = summary.findings.length > 0 || summary.tensorCount > 0;
+  const [isOpen, setOpen] = useState(!summary.verdict || (canOpen && !!host.isAlone));
   const [complaint, complain] = useState<string | null>(null);
   const [selection, setSelection] = useState<Selection>({
     tab: summary.findings.length ? "findings" : "tensors",
@@ -44,7 +45,6 @@ export function Panel({ summary, host }: { summary: Summary; host: Host }) {
     complain,
   };
   const fixing = useFixing(host.kernel, editor);
-  const canOpen = summary.findings.length > 0 || summary.tensorCount > 0;
 
   return (
     <SharedContext.Provider value={shared}>

@@ -7,6 +7,8 @@ export interface Host {
   ask(key: string): Promise<unknown>;
   /** Absent where the report's kernel is not at hand. */
   kernel?: Kernel;
+  /** Whether the panel is all that the page shows, so that it starts open. */
+  isAlone?: boolean;
 }
 
 export interface Kernel {

@@ -1,0 +1,67 @@
+"""From a report to a file, which is either written whole or left as it was."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from ..atomic import write_atomically
+from ..report import Report, Tensor, Tensors
+from . import reading
+from .arrays import with_portable_batch
+from .schema import REPORT
+from .versions import present_version
+
+
+def check_destination(path: Path) -> None:
+    """Raise what saving there would, so that a long run need not end in it."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a .json or .html file")
+    if path.suffix.lower() not in (".json", ".html", ".htm"):
+        raise ValueError(f"a report is saved as .json or .html, and {path} is neither")
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"{path} cannot be written: there is no folder {path.parent}")
+    if not all(os.access(each, os.W_OK) for each in (target.parent, target) if each.exists()):
+        raise PermissionError(f"{path} cannot be written: it or its folder is read-only")
+
+
+def write_report(report: Report, path: Path) -> Path:
+    """Returns the path that was written."""
+    check_destination(path)
+    if path.suffix.lower() == ".json":
+        write_atomically(path, to_json(report).encode())
+    else:
+        from ..views.page import render
+
+        write_atomically(path, render(report).encode(errors="backslashreplace"))
+    return path
+
+
+def to_json(report: Report) -> str:
+    """Text that `load` accepts: the histories of a report that is too large are thinned."""
+    report = with_portable_batch(report)
+    text, stride = _dump(report), 1
+    longest = max((len(tensor.history) for tensor in report.tensors.values()), default=0)
+    while len(text) > reading.MAX_BYTES:
+        if stride >= longest:
+            raise ValueError(f"the report is too large to save: {len(text) / 2**20:,.0f} MB")
+        stride *= 2
+        thinned = copy.copy(report)
+        thinned.tensors = Tensors(_thinned(tensor, stride) for tensor in report.tensors.values())
+        thinned.blind_spots += (f"To fit its file, a tensor keeps one measured step in {stride}.",)
+        text = _dump(thinned)
+    return text
+
+
+def _dump(report: Report) -> str:
+    data = {"format": reading.FORMAT, "version": present_version(), **REPORT.write(report)}
+    return json.dumps(data, allow_nan=False, separators=(",", ":")) + "\n"
+
+
+def _thinned(tensor: Tensor, stride: int) -> Tensor:
+    kept = (m for at, m in enumerate(tensor.history, 1) if at % stride == 0 or m is tensor._shown)
+    return dataclasses.replace(tensor, history=tuple(kept))
