@@ -25,6 +25,8 @@ from .trace import Failure, Ledger, Trace
 #: The checks in progress. Only the last, the innermost, is attached to the frameworks.
 _running: list[Check] = []
 
+NESTED = "Part of the code ran under a nested check, and is covered by that one's report only."
+
 
 class Check:
     """The context manager that `check` returns. The magics call `begin` and `end` themselves."""
@@ -34,6 +36,8 @@ class Check:
 
     def __init__(self, stop: bool, numeric: bool, steps: slice | None, light: bool = False) -> None:
         self.report = Report()
+        #: The reports of the checks that took over from this one for a while.
+        self.nested: list[Report] = []
         self._stopping = stop
         #: The latest stop, and its exception. The user's code may catch that and train on.
         self._stop: Stop | None = None
@@ -87,6 +91,8 @@ class Check:
             return
         if _running:
             _running[-1]._make_way()
+        for outer in _running:
+            outer.nested.append(self.report)
         _running.append(self)
         try:
             self._attach()
@@ -137,9 +143,7 @@ class Check:
 
     def _make_way(self) -> None:
         self._detach()
-        self._recorder.add_blind_spot(
-            "Part of the code ran under a nested check, and is covered by that one's report only."
-        )
+        self._recorder.add_blind_spot(NESTED)
 
     def _leave(self) -> None:
         self._detach()

@@ -17,7 +17,7 @@ STAND_IN = "<gradscope>"
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_FOLDERS = tuple(
     os.path.join(folder, "")
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
+    for folder in (*map(sysconfig.get_path, ("stdlib", "scripts")), *site.getsitepackages())
     if folder != sysconfig.get_config_var("prefix")
 )
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
@@ -107,8 +107,8 @@ class Sites:
             if wanted and code.co_name != STAND_IN:
                 frames.append(frame)
                 key += (id(code), frame.f_lasti)
-            elif code.co_name == "run_code" and "IPython" in filename:
-                break
+            elif code.co_name == "run_code" and ("IPython" in filename or is_own(filename)):
+                break  # what lies beyond only started the cell or the script
             frame = frame.f_back
         found = self._by_frames.get(tuple(key))
         if found is None:

@@ -1,0 +1,46 @@
+"""`show`, and saving to the files that `--out` names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..report import Report
+from ..source.files import short_path
+from ..storage import load
+from ..storage.writing import check_destination, write_report
+from .console import USAGE_STATUS, Console, UsageError
+
+
+def show(path: str, out: Sequence[Path], console: Console) -> int:
+    destinations = checked_destinations(out)
+    try:
+        report = load(path)
+    except OSError as problem:
+        raise UsageError(f"{path} cannot be read: {problem.strerror or problem}") from None
+    except ValueError as problem:
+        raise UsageError(str(problem)) from None
+    console.print(str(report))
+    return 0 if save_all(report, destinations, console) else USAGE_STATUS
+
+
+def checked_destinations(paths: Sequence[Path]) -> list[Path]:
+    """They are absolute, since a script may change its working directory."""
+    for path in paths:
+        try:
+            check_destination(path)
+        except (OSError, ValueError) as problem:
+            raise UsageError(f"--out: {problem}") from None
+    return [path.absolute() for path in paths]
+
+
+def save_all(report: Report, paths: Sequence[Path], console: Console) -> bool:
+    """Whether every file was written."""
+    failed = False
+    for path in paths:
+        try:
+            console.tell(f"saved {short_path(str(write_report(report, path)))}")
+        except (OSError, ValueError) as problem:
+            console.tell(f"error: {path.name} was not saved: {problem}")
+            failed = True
+    return not failed

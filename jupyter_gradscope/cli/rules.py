@@ -1,0 +1,50 @@
+"""`rules`: the catalogue in a terminal."""
+
+from __future__ import annotations
+
+import difflib
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from ..rules import RULES, Rule, reference
+from .console import PROGRAM, Console, UsageError
+
+WIDTH = 100
+
+
+def explain(names: Sequence[str], console: Console) -> int:
+    rules = [rule for name in names for rule in _named(name)]
+    console.print("\n\n".join("\n".join(_entry(rule)) for rule in rules) or _index())
+    return 0
+
+
+def _index() -> str:
+    width = max(len(rule.id) for rule in RULES)
+    lines = [f"{r.id:{width}}  {'exact' if r.exact else 'guard'}  {r.title}" for r in RULES]
+    return "\n".join([*lines, "", f"{PROGRAM} rules RULE explains one."])
+
+
+def _named(name: str) -> list[Rule]:
+    word = name.lower().replace("_", "-")
+    found = [rule for rule in RULES if rule.id == word] or [r for r in RULES if word in r.id]
+    if not found:
+        close = difflib.get_close_matches(word, [rule.id for rule in RULES])
+        hint = f"did you mean {' or '.join(close)}?" if close else f"{PROGRAM} rules lists them"
+        raise UsageError(f"there is no rule {name!r}; {hint}")
+    return found
+
+
+def _entry(rule: Rule) -> Iterator[str]:
+    """The rule's section of the manual, without its Markdown."""
+    is_code = False
+    for line in "\n".join(reference.entry(rule)).strip().split("\n"):
+        if line.startswith("```"):
+            is_code = not is_code
+        elif is_code:
+            yield f"      {line}"
+        elif line.startswith("## "):
+            yield line.removeprefix("## ")
+        else:
+            hang = "    " if line.startswith("- ") else "  "
+            plain = line.replace("`", "")
+            yield textwrap.fill(plain, WIDTH, initial_indent="  ", subsequent_indent=hang)

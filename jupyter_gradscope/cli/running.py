@@ -1,0 +1,111 @@
+"""`run`: a script or a notebook under a check, and what follows from the report."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from .. import api
+from ..errors import GradientError
+from ..report import Report
+from .console import FINDINGS_STATUS, USAGE_STATUS, Console, UsageError
+from .nesting import overall_report
+from .reports import checked_destinations, save_all
+from .scripts import Script
+
+if TYPE_CHECKING:
+    from ..checking import Check
+    from .notebooks import Notebook
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    destinations = checked_destinations(options.out)
+    program, check = _program(options, console), _check(options)
+    home, process = os.getcwd(), os.getpid()
+
+    failure, folder = _run_checked(program, check, home)
+    is_stop = isinstance(failure, GradientError) and failure.report is check.report
+    status = 0 if failure is None or is_stop else _pass_on(failure, program)
+    if os.getpid() != process:  # a forked child, which has run to the script's end
+        return status
+
+    report = overall_report(check)
+    if is_stop:
+        console.tell(f"stopped {options.argv[0]}: {failure}")
+    console.print(f"\n{report}")
+    saved = save_all(report, destinations, console)
+    _edit(report, options, program, console)
+
+    with contextlib.suppress(OSError):
+        os.chdir(folder)  # for the script's exit handlers
+    if isinstance(failure, KeyboardInterrupt):
+        # Python then ends by the signal, which is how a shell knows to stop too.
+        sys.excepthook = lambda *_: None
+        raise failure
+    return status or (FINDINGS_STATUS if not report.ok else 0 if saved else USAGE_STATUS)
+
+
+def _program(options: argparse.Namespace, console: Console) -> Script | Notebook:
+    if options.is_notebook:
+        from .notebooks import Notebook
+
+        return Notebook(options.argv[0])
+    script = Script(options.argv)
+    for option in script.misplaced_options():
+        console.tell(f"{option} goes to the script; if it is meant for the check, put it first")
+    return script
+
+
+def _check(options: argparse.Namespace) -> Check:
+    try:
+        if options.watch:
+            return api.watch()
+        return api.check(options.stop, options.numeric, options.steps)
+    except ValueError as problem:  # a bad setting in the environment
+        raise UsageError(str(problem)) from None
+
+
+def _run_checked(
+    program: Script | Notebook, check: Check, home: str
+) -> tuple[BaseException | None, str]:
+    """What the program raised, and the working directory that it left."""
+    folder = home
+    try:
+        with check:
+            try:
+                program.run_code()
+            finally:
+                with contextlib.suppress(OSError):
+                    folder = os.getcwd()
+                with contextlib.suppress(OSError):
+                    os.chdir(home)  # the report names files from here
+    except BaseException as failure:
+        return failure, folder
+    return None, folder
+
+
+def _pass_on(failure: BaseException, program: Script | Notebook) -> int:
+    """Print what Python would, and return the status that it would end with."""
+    if not isinstance(failure, SystemExit):
+        program.show_failure(failure)
+    elif failure.code is None or isinstance(failure.code, int):
+        return failure.code or 0
+    else:
+        print(failure.code, file=sys.stderr)
+    return 1
+
+
+def _edit(
+    report: Report, options: argparse.Namespace, program: Script | Notebook, console: Console
+) -> None:
+    alarms = [finding for finding in report.findings if finding.severity != "note"]
+    if options.diff or options.fix:
+        from .editing import apply_fixes, print_diff
+
+        notebook = None if isinstance(program, Script) else program.file
+        (apply_fixes if options.fix else print_diff)(report, notebook, console)
+    elif any(fix.verified for finding in alarms for fix in finding.fixes):
+        console.tell("--diff prints the verified fixes as a patch, and --fix applies them")
