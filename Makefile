@@ -5,11 +5,16 @@ PYTHON ?= $(shell for python in python3.11 python3.12 python3.13 python3; do \
 	&& echo $$python && break; done)
 
 INSTALL = .venv/bin/python -m pip install --quiet -c requirements/constraints.txt
+# The test environments are large, and uv fills them several times faster than pip.
+FAST_INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
 INPUTS = pyproject.toml $(wildcard requirements/*.txt)
 PYTEST = -m pytest -n 2 --dist loadfile --durations 10
 # Two workers share the cores, and the tests' tensors are too small to gain from threads.
 ONE_THREAD = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 OLD_TESTS = tests/tensorflow tests/capture tests/notebook tests/report
+
+# uv compiles nothing, so Python must keep what it compiles: the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The front end is built once, here, and not again by each install of the package.
 export SKIP_JUPYTER_BUILDER = 1
@@ -17,7 +22,7 @@ NPM = PATH="$(CURDIR)/.venv-node/bin:$$PATH" npm --prefix labextension
 FRONTEND = labextension/dist/package.json
 EXTENSIONS = .venv/share/jupyter/labextensions
 
-.PHONY: demo lab frontend test test-old lint format clean
+.PHONY: demo lab frontend test test-old benchmark lint format clean
 
 demo: .venv/.demo
 	@.venv/bin/python examples/run.py examples/triplet_loss.ipynb
@@ -36,6 +41,9 @@ test: .venv/.test $(FRONTEND)
 # TensorFlow 2.19 and IPython 8, without PyTorch.
 test-old: .venv-old/.test
 	$(ONE_THREAD) .venv-old/bin/python $(PYTEST) -m "not slow" $(OLD_TESTS)
+
+benchmark: .venv/.test
+	.venv/bin/python -m benchmarks
 
 lint: .venv/.test labextension/node_modules/typescript
 	.venv/bin/ruff check .
@@ -64,14 +72,17 @@ clean:
 	$(INSTALL) -e ".[torch,lab]"
 	@touch $@ .venv/.demo
 
+# PyTorch comes through pip, whose configuration may choose the build.
 .venv/.test: $(INPUTS) | .venv/pyvenv.cfg
-	$(INSTALL) -e ".[torch,tensorflow,jax,lab]" -r requirements/test.txt \
-		-r requirements/libraries.txt -r requirements/browser.txt -r requirements/lint.txt
+	$(INSTALL) --no-compile uv torch
+	$(FAST_INSTALL) -c requirements/constraints.txt -e ".[torch,tensorflow,jax,lab]" \
+		-r requirements/test.txt -r requirements/libraries.txt \
+		-r requirements/browser.txt -r requirements/lint.txt
 	@touch $@ .venv/.demo .venv/.lab
 
 .venv-old/.test: $(INPUTS) | .venv-old/pyvenv.cfg
-	.venv-old/bin/python -m pip install --quiet -c requirements/constraints-old.txt \
-		-e ".[tensorflow]" -r requirements/test.txt
+	.venv-old/bin/python -m pip install --quiet -c requirements/constraints.txt uv
+	$(FAST_INSTALL) -c requirements/constraints-old.txt -e ".[tensorflow]" -r requirements/test.txt
 	@touch $@
 
 .venv-node/.tools: requirements/frontend.txt requirements/constraints.txt | .venv-node/pyvenv.cfg
