@@ -93,7 +93,7 @@ class Report:
         """A pandas table with a row for each tensor at each measured step."""
         from ..views.table import to_frame
 
-        return to_frame(self.tensors)
+        return to_frame(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` for `jupyter_gradscope.load`, or one interactive `.html` page."""

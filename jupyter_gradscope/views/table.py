@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..report import Measurement, Tensor, Tensors
+from ..report import Measurement, Report, Tensor, Tensors
 from ..trace import Statistics
 from .text import printable
 
@@ -20,16 +20,31 @@ _COLUMNS = (
 )
 
 
-def to_frame(tensors: Tensors) -> Any:
+def to_frame(report: Report) -> Any:
     try:
         import pandas
     except ImportError as missing:
         raise ImportError("to_frame() needs pandas: pip install pandas") from missing
-    rows = [_row(tensor, each) for tensor in tensors.values() for each in tensor.history]
-    return pandas.DataFrame(rows, columns=_COLUMNS)
+    rows = [_row(tensor, each) for tensor in report.tensors.values() for each in tensor.history]
+    if not report.history.gradient_norm:
+        return pandas.DataFrame(rows, columns=_COLUMNS)
+    # A watch has two numbers for each parameter in every step, and the rest where it replayed.
+    records = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
+    replayed = {(record["name"], record["step"]) for record in records}
+    records += (
+        {"name": name, "step": step, "op": "parameter", "gradient_norm": norm}
+        for name, curve in report.history.gradient_norm.items()
+        for step, norm in zip(*curve, strict=True)
+        if (name, step) not in replayed
+    )
+    sizes = {name: dict(zip(*c, strict=True)) for name, c in report.history.update_size.items()}
+    for record in records:
+        record["update_size"] = sizes.get(record["name"], {}).get(record["step"], math.nan)
+    frame = pandas.DataFrame(records, columns=[*_COLUMNS, "update_size"])
+    return frame.sort_values("step", kind="stable", ignore_index=True)
 
 
-def _row(tensor: Tensor, measured: Measurement) -> list[object]:
+def _row(tensor: Tensor, measured: Measurement) -> list[Any]:
     place = str(tensor.location or "")
     sides = (measured.value, measured.gradient)
     return [

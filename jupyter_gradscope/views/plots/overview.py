@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from ...report import Finding, Report, Series, Tensor
-from ...report.series import Sample
 from ...trace import Statistics
 from . import canvas
-from .canvas import BLUE, GREEN, GREY, ORANGE, PINK, RED, literal
+from .canvas import BLUE, GREEN, GREY, ORANGE, RED, literal
+from .steps import draw_steps
 
 #: A longer path has only some of its tensors named.
 LABELS = 36
-#: A loss that spans more than this factor gets a logarithmic axis.
-LINEAR_RANGE = 100
 
 
 def plot_overview(report: Report) -> Figure:
     alarms = [finding for finding in report.findings if finding.severity != "note"]
+    if not report.tensors:  # a watch that had no reason to replay a step
+        figure = canvas.new_figure(7.5, 6)
+        draw_steps(figure, report, alarms)
+        return figure
     paths = {series: [report.tensors[name] for name in series.path] for series in report._series}
     culprits = {series: _culprits(path, alarms) for series, path in paths.items()}
     shown = max(paths, key=lambda series: (bool(culprits[series]), series is report._series[0]))
@@ -32,17 +32,11 @@ def plot_overview(report: Report) -> Figure:
         figure = canvas.new_figure(7.5, height)
         path_axes = figure.subplots()
     else:
-        figure = canvas.new_figure(11, max(height, 4.6))
+        figure = canvas.new_figure(11, max(height, 6 if report.history.update_size else 4.6))
         grid = figure.add_gridspec(1, 2, width_ratios=(6, 5))
         left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
         path_axes = left.subplots()
-        loss_axes, norm_axes = right.subplots(2, sharex=True)
-        _draw_steps(loss_axes, "Loss", report._series, alarms, lambda each: each.loss)
-        _draw_steps(norm_axes, "Gradient norm", report._series, alarms, lambda s: s.gradient_norm)
-        norm_axes.set_xlabel("step")
-        handles, labels = norm_axes.get_legend_handles_labels()
-        if handles:
-            right.legend(handles, labels, loc="outside lower left", fontsize=8, frameon=False)
+        draw_steps(right, report, alarms)
     _draw_path(path_axes, shown, paths[shown], culprits[shown])
     return figure
 
@@ -110,46 +104,3 @@ def _named_rows(count: int, culprits: list[int]) -> list[int]:
         if all(abs(row - other) >= stride for other in named):
             named.append(row)
     return sorted(named)
-
-
-def _draw_steps(
-    axes: Axes,
-    title: str,
-    all_series: Sequence[Series],
-    alarms: Sequence[Finding],
-    read: Callable[[Sample], float | None],
-) -> None:
-    finite: list[float] = []
-    broken: set[int] = set()
-    for series, colour in zip(all_series, itertools.cycle((BLUE, ORANGE, GREEN, PINK))):
-        points = [(each.step, y) for each in series.samples if (y := read(each)) is not None]
-        finite += (y for _, y in points if math.isfinite(y))
-        broken.update(step for step, y in points if not math.isfinite(y))
-        axes.plot(
-            [step for step, _ in points],
-            # matplotlib's tick arithmetic overflows on anything larger.
-            [max(-1e300, min(y, 1e300)) if math.isfinite(y) else math.nan for _, y in points],
-            ".-" if len(points) <= 60 else "-",
-            color=colour,
-            lw=1,
-            ms=4,
-            label=literal(f"{series.call} ({series.place})", 70) if len(all_series) > 1 else None,
-        )
-    sizes = [abs(y) for y in finite if y]
-    if sizes and max(sizes) > LINEAR_RANGE * min(sizes):
-        if min(finite) >= 0:
-            axes.set_yscale("log", nonpositive="mask")
-        elif max(sizes) > LINEAR_RANGE * (middle := sorted(sizes)[len(sizes) // 2]):
-            axes.set_yscale("symlog", linthresh=middle)
-    if broken:
-        top = [1] * len(broken)
-        place = axes.get_xaxis_transform()
-        axes.plot(sorted(broken), top, "x", color=RED, ms=4, transform=place, clip_on=False)
-        axes.plot([], [], "x", color=RED, ms=4, label="NaN or inf")
-        axes.update_datalim([(min(broken), 1), (max(broken), 1)], updatey=False)
-    for finding, dashes in zip(alarms, ("--", ":", "-."), strict=False):
-        label = literal(f"{finding._detail.title}, step {finding.step}", 80)
-        axes.axvline(finding.step, color=RED, ls=dashes, lw=1, label=label)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(color=GREY, alpha=0.2, lw=0.5)
-    canvas.tidy(axes, title)
