@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...trace import vocabulary
 from .catalogue import Kind
+from .keras_internals import tensor_behind
 
 _OPERAND_KEYWORDS = {"input", "other", "exponent", "value", "fill_value"}
 _NORMALISING = {"softmax", "log_softmax", "cumsum", "logcumsumexp"}
@@ -100,7 +101,8 @@ def _slots(arg: Any, operands: list[Any], number: bool = False) -> Any:
         return _Slot(len(operands) - 1)
     if type(arg) in (tuple, list) and _may_hold_tensors(arg):
         return type(arg)([_slots(item, operands) for item in arg])
-    return arg
+    weight = tensor_behind(arg)  # a Keras variable passes for its tensor
+    return arg if weight is None else _slots(weight, operands)
 
 
 def _filled(arg: Any, operands: Sequence[Any]) -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..patches import Around, surround
 from ..recorder import Recorder
-from . import internals
+from . import internals, keras_internals
 from .calls import tensors_in
 from .catalogue import Kind, snake_case
 from .forward import ForwardMode
@@ -29,6 +29,9 @@ def watch_modules(
     undo: ExitStack,
 ) -> None:
     def in_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Around:
+        if keras_internals.is_layer(module) and keras_internals.infers_shapes():
+            yield
+            return
         before_call()
         outer = mode.scope
         with internals.unobserved():

@@ -40,6 +40,10 @@ def forget_compiled_code() -> None:
 
 
 def retune(thing: object, settings: Mapping[str, object]) -> bool:
+    if hasattr(thing, "apply_gradients") and all(hasattr(thing, name) for name in settings):
+        for name, value in settings.items():  # one of Keras'
+            setattr(thing, name, value)
+        return True
     if not isinstance(thing, Optimizer) or not settings.keys() <= thing.defaults.keys():
         return False
     for name, value in settings.items():

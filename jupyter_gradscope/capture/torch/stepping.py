@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,12 +20,14 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from ...source import NOWHERE, Site
+from ...source import NOWHERE, Site, is_own, is_users
 from ...source.scopes import frames_from
 from ...trace import Update
+from ..imports import when_imported
 from ..patches import Around, hide_own_frames, surround
 from ..recorder import Recorder
-from . import internals
+from . import internals, keras_internals
+from .keras_optimizers import KerasOptimizer, KerasSteps
 
 
 class Stepping(ABC):
@@ -34,7 +36,7 @@ class Stepping(ABC):
     def __init__(self, recorder: Recorder, mode: TorchFunctionMode) -> None:
         self._recorder = recorder
         self._mode = mode
-        self._built_at: WeakKeyDictionary[Optimizer, Site] = WeakKeyDictionary()
+        self._built_at: WeakKeyDictionary[Any, Site] = WeakKeyDictionary()
         #: The frame of the running step; an optimizer that wraps another runs two.
         self._step: FrameType | None = None
         self._step_count = 0
@@ -59,7 +61,7 @@ class Stepping(ABC):
         undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
         undo.callback(setattr, self, "_step", None)
-        surround(undo, recorder, Optimizer, "__init__", self._building)
+        surround(undo, recorder, Optimizer, "__init__", self.building)
         surround(undo, recorder, Optimizer, "zero_grad", self._clearing)
         surround(undo, recorder, torch.nn.Module, "zero_grad", self._clearing)
         for scheduler in (LRScheduler, ReduceLROnPlateau):
@@ -67,8 +69,43 @@ class Stepping(ABC):
         scaler = torch.amp.GradScaler
         surround(undo, recorder, scaler, "scale", self._scaling)
         surround(undo, recorder, scaler, "step", self._stepping_if_finite)
-        surround(undo, recorder, scaler, "unscale_", self._untraced)
-        surround(undo, recorder, scaler, "update", self._untraced)
+        surround(undo, recorder, scaler, "unscale_", self.untraced)
+        surround(undo, recorder, scaler, "update", self.untraced)
+        when_imported(undo, keras_internals.MODULE, lambda: self._watch_keras(undo))
+
+    def _watch_keras(self, undo: ExitStack) -> None:
+        with self._recorder.guard:
+            if keras_internals.runs_on_torch():
+                KerasSteps(self._recorder, self).watch(undo)
+
+    def enter(self, frame: FrameType) -> bool:
+        """Take the mode off for the step that `frame` runs; false inside another step."""
+        self.resume_after_exception()
+        if self._step is not None:
+            return False
+        self._step = frame
+        internals.remove_mode(self._mode)
+        return True
+
+    def prepare(self, optimizer: Any) -> None:
+        self._guarded(self._prepare, optimizer, False)
+
+    def leave(self, frame: FrameType, optimizer: Any, skipped: bool = False) -> None:
+        """`optimizer` is None where the call has turned out to be no update."""
+        if self._step is not frame:
+            return
+        self._step = None
+        if optimizer is not None:
+            self._step_count += 1
+            self._guarded(self._finish, optimizer, skipped)
+        internals.push_mode(self._mode)
+        self._recorder.raise_if_stopped()
+        if optimizer is not None:
+            self._settle()
+
+    def note_scale(self, scale: float | None) -> None:
+        """For a loss scaler that is not PyTorch's."""
+        self._note_scaler(SimpleNamespace(get_scale=lambda: scale, is_enabled=lambda: bool(scale)))
 
     def resume_after_exception(self) -> None:
         """A step that raises never reaches its second hook, which would turn tracing back on."""
@@ -76,14 +113,14 @@ class Stepping(ABC):
             self._step = None
             internals.push_mode(self._mode)
 
-    def _building(self, optimizer: Optimizer, *_: Any, **__: Any) -> Around:
-        self._built_at[optimizer] = self._recorder.sites.of(sys._getframe())
+    def building(self, optimizer: object, *_: Any, **__: Any) -> Around:
+        self._built_at[optimizer] = self._recorder.sites.of(_past_constructors(optimizer))
         yield
 
     def _clearing(self, owner: object, *_: Any, **__: Any) -> Around:
         with internals.unobserved():
             self._recorder.before_change("torch", owner)
-        yield from self._untraced()
+        yield from self.untraced()
 
     def _scheduling(self, scheduler: Any, *_: Any, **__: Any) -> Around:
         if "last_epoch" in vars(scheduler) and not _called_by_constructor():
@@ -98,7 +135,7 @@ class Stepping(ABC):
             self._note_scaler(scaler)
         yield
 
-    def _untraced(self, *_: Any, **__: Any) -> Around:
+    def untraced(self, *_: Any, **__: Any) -> Around:
         removed = internals.remove_mode(self._mode)
         try:
             yield
@@ -118,11 +155,8 @@ class Stepping(ABC):
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if not (self._recorder.live and self._recorder.in_users_thread):
             return None
-        self.resume_after_exception()
-        if self._step is not None:
+        if not self.enter(sys._getframe(1)):
             return None
-        self._step = sys._getframe(1)
-        internals.remove_mode(self._mode)
         changed = None
         if callable(kwargs.get("closure")):
             changed = args, {**kwargs, "closure": self._traced(kwargs["closure"], optimizer)}
@@ -147,17 +181,11 @@ class Stepping(ABC):
         return traced_closure
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._step is sys._getframe(1):
-            self._step = None
-            self._step_count += 1
-            self._guarded(self._finish, optimizer)
-            internals.push_mode(self._mode)
-            self._recorder.raise_if_stopped()
-            self._settle()
+        self.leave(sys._getframe(1), optimizer)
 
-    def _finish(self, optimizer: Optimizer) -> None:
+    def _finish(self, optimizer: Optimizer, skipped: bool) -> None:
         # A fused optimizer is stepped all the same, and does the skipping itself.
-        self._record(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
+        self._record(optimizer, skipped or bool(getattr(optimizer, "found_inf", False)))
 
     def _guarded(self, action: Callable[..., None], *args: Any) -> None:
         if self._recorder.live:
@@ -166,13 +194,14 @@ class Stepping(ABC):
 
     def _describe(self, optimizer: Optimizer, skipped: bool) -> Update:
         group = optimizer.param_groups[0]
+        original = optimizer.original if isinstance(optimizer, KerasOptimizer) else optimizer
         betas = group.get("betas")
         given = {key: group.get(key) for key in ("lr", "eps", "momentum")}
         given |= dict(zip(("beta1", "beta2"), betas if betas else (), strict=False))
         return Update(
             self._recorder.sites.of(sys._getframe()),
-            optimizer=type(optimizer).__name__,
-            built_at=self._built_at.get(optimizer, NOWHERE),
+            optimizer=type(original).__name__,
+            built_at=self._built_at.get(original, NOWHERE),
             settings={k: float(v) for k, v in given.items() if isinstance(v, int | float | Tensor)},
             skipped=skipped,
         )
@@ -182,10 +211,27 @@ def trained_by(optimizer: Optimizer) -> Iterator[Tensor]:
     return (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
 
 
+def gradient_of(optimizer: Optimizer, parameter: Tensor) -> Tensor | None:
+    """As the step has applied it."""
+    if isinstance(optimizer, KerasOptimizer):
+        return optimizer.gradients.get(parameter)
+    return parameter.grad
+
+
 def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
     """The tensors that an optimizer keeps for one parameter, its counter aside."""
     state = optimizer.state.get(parameter, {})
     return {str(k): v for k, v in state.items() if isinstance(v, Tensor) and k != "step"}
+
+
+def _past_constructors(optimizer: object) -> FrameType | None:
+    """The frame that builds an optimizer, which says more than its chain of `__init__`s."""
+    for frame in frames_from(sys._getframe()):
+        name = frame.f_code.co_filename
+        inside = frame.f_code.co_name == "__init__" and not is_users(name)
+        if not (is_own(name) or (inside and frame.f_locals.get("self") is optimizer)):
+            return frame
+    return None
 
 
 def _called_by_constructor() -> bool:

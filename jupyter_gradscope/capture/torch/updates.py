@@ -10,7 +10,7 @@ from ...trace import Change, Value
 from ..recorder import Recorder
 from .backward import Backward
 from .forward import ForwardMode
-from .stepping import Stepping, state_of, trained_by
+from .stepping import Stepping, gradient_of, state_of, trained_by
 from .values import Values
 from .variables import Variables
 
@@ -46,7 +46,7 @@ class Updates(Stepping):
             if variable is None:
                 continue
             change = Change(variable, self._before.get(id(parameter)), None, None)
-            if (gradient := parameter.grad) is not None:
+            if (gradient := gradient_of(optimizer, parameter)) is not None:
                 known = values.find(gradient)
                 fresh = known is None or known.producer is None
                 change.gradient = values.measure(gradient, shared=True) if fresh else known

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...source.scopes import users_variables
 from ...trace import Variable
 from ..recorder import Recorder
-from . import internals
+from . import internals, keras_internals
 
 _UNNAMED = "an unnamed tensor"
 #: A longer list or dict is data, and is not searched for a tensor's name.
@@ -39,6 +39,10 @@ class Variables:
         return variable
 
     def path_of(self, module: nn.Module, parent: str) -> str:
+        if keras_internals.is_layer(module):
+            if module not in self._paths:
+                self._adopt_layer(module)
+            return f"{parent}/{module.name}".lstrip("/")
         if module not in self._paths:
             self._survey()
         if module not in self._paths:
@@ -48,7 +52,11 @@ class Variables:
     def _meet(self, tensor: Tensor) -> Variable | None:
         if isinstance(tensor, nn.Parameter):
             self._survey()
-            return self.known(tensor) or Variable(_name(tensor) or _UNNAMED, True)
+            if known := self.known(tensor):
+                return known
+            # Keras keeps its metrics, counters and seeds in parameters too.
+            name = _name(tensor)
+            return Variable(name or _UNNAMED, True) if name or tensor.requires_grad else None
         if not (tensor.requires_grad and tensor.is_leaf):
             return None
         base = internals.base_of(tensor)  # a view taken under `no_grad` passes for a leaf
@@ -73,14 +81,29 @@ class Variables:
             self._adopt(module, name, rename=True)
 
     def _adopt(self, root: nn.Module, name: str, rename: bool) -> None:
+        if keras_internals.is_layer(root):
+            return self._adopt_layer(root)
         for path, module in root.named_modules(prefix=name):
-            if rename or module not in self._paths:
+            if keras_internals.is_layer(module):
+                self._adopt_layer(module)
+            elif rename or module not in self._paths:
                 self._paths[module] = _tidy(path)
         for trainable, tensors in ((True, root.named_parameters), (False, root.named_buffers)):
             for path, tensor in tensors(prefix=name):
                 variable = self._variables.setdefault(tensor, Variable(_UNNAMED, trainable))
-                if rename or variable.name == _UNNAMED:
+                if (rename and "/" not in variable.name) or variable.name == _UNNAMED:
                     variable.name = _tidy(path)
+        return None
+
+    def _adopt_layer(self, layer: Any) -> None:
+        """A Keras weight goes by its path, as on Keras' other back ends."""
+        tensors = [(weight, keras_internals.tensor_behind(weight)) for weight in layer.weights]
+        for weight, tensor in tensors:
+            if tensor is not None:
+                variable = self._variables.setdefault(tensor, Variable(_UNNAMED, True))
+                variable.name, variable.trainable = weight.path, weight.trainable
+        if layer.built and all(tensor is not None for _, tensor in tensors):
+            self._paths[layer] = layer.name
 
 
 def _tidy(path: str) -> str:
