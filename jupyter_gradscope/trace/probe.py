@@ -6,8 +6,8 @@ or from an older segment. Callers then say less; they never guess.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -22,6 +22,14 @@ class Held(Protocol):
         """All elements, dense and on the host, not to be written to; bfloat16 as float32."""
 
     def census(self) -> Census | None: ...
+
+
+class HeldInBatches(Held, Protocol):
+    """A grip whose censuses are taken many at a time, since each transfer makes a device wait."""
+
+    @staticmethod
+    def take_censuses(values: Sequence[Value]) -> None:
+        """Make `census` ready for these values, whose grips are all of this class."""
 
 
 class Operand(NamedTuple):
@@ -64,8 +72,18 @@ def array(value: Value | None) -> Array | None:
 
 
 def statistics(value: Value | None) -> Statistics | None:
-    census = value.held.census() if value and value.held and value.floating else None
-    return Statistics.of(census, value.size) if value and census else None
+    return statistics_of([value]).get(value)
+
+
+def statistics_of(values: Iterable[Value | None]) -> dict[Value | None, Statistics]:
+    """For those that still have numbers."""
+    grips = {value: value.held for value in values if value and value.held and value.floating}
+    for kind in {type(held) for held in grips.values()}:
+        if hasattr(kind, "take_censuses"):
+            batch = [value for value, held in grips.items() if type(held) is kind]
+            cast("type[HeldInBatches]", kind).take_censuses(batch)
+    censuses = ((value, held.census()) for value, held in grips.items())
+    return {value: Statistics.of(census, value.size) for value, census in censuses if census}
 
 
 def evaluate(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,11 +50,10 @@ class Snapshot:
 
 def take_snapshot(segment: Segment, call: Pass) -> Snapshot:
     stride = len(call.ops) // MAX_TENSORS + 1
-    tensors = itertools.chain(list(_intermediates(call))[::-stride], _leaves(call))
+    tensors = [*list(_intermediates(call))[::-stride], *_leaves(call)]
+    found = probe.statistics_of(each for _, *pair, _ in tensors for each in pair)
     readings = {
-        key: Reading(
-            value.shape, value.dtype, probe.statistics(value), probe.statistics(gradient), gain
-        )
+        key: Reading(value.shape, value.dtype, found.get(value), found.get(gradient), gain)
         for key, value, gradient, gain in tensors
     }
     return Snapshot(segment.moment, readings)

@@ -49,11 +49,16 @@ class Census(NamedTuple):
         return cls(sample, norm_of(finite, largest), largest, *counts)
 
 
+def squares_are_safe(largest: float) -> bool:
+    """Whether float32 can sum the squares of numbers up to this size."""
+    return 1e-14 < largest < 1e12
+
+
 def norm_of(flat: Array, largest: float) -> float:
     """The Euclidean norm of finite numbers, safe from the overflow and underflow of squares."""
     if largest == 0:
         return 0.0
-    if flat.itemsize < 4 or not 1e-12 < largest < 1e12:
+    if flat.itemsize < 4 or not squares_are_safe(largest):
         return largest * float(np.linalg.norm(flat.astype(np.float64) / largest))
     return math.sqrt(np.dot(flat, flat))
 
@@ -96,11 +101,12 @@ class Statistics:
     @classmethod
     def of(cls, census: Census, size: int) -> Statistics:
         counts = census.nan, census.posinf, census.neginf
-        finite = census.sample[np.isfinite(census.sample)]
+        finite = census.sample[np.isfinite(census.sample)] if any(counts) else census.sample
         weight = (size - sum(counts)) / max(finite.size, 1)
-        nonzero = finite[finite != 0]
-        zero = round((finite.size - nonzero.size) * weight)
-        histogram = Histogram(*_bin(nonzero, weight, census.largest), zero, *counts)
+        zeros = finite.size - int(np.count_nonzero(finite))
+        zero = round(zeros * weight)
+        bins = _bin(finite[finite != 0] if zeros else finite, weight, census.largest)
+        histogram = Histogram(*bins, zero, *counts)
         norm = census.norm
         if norm is None:
             estimate = norm_of(finite, census.largest) * math.sqrt(weight)
@@ -121,11 +127,10 @@ def _bin(
 ) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
     if largest == 0:
         return 0, (), ()
-    exponents = np.frexp(nonzero)[1] - 1
+    exponents = np.frexp(nonzero)[1]
     # The range reaches the true extreme even where the sample missed it.
-    last = int(exponents.max(initial=math.frexp(largest)[1] - 1))
+    last = int(exponents.max(initial=math.frexp(largest)[1]))
     first = int(exponents.min(initial=last))
-    width = last - first + 1
-    counts = np.bincount(exponents - first + width * (nonzero > 0), minlength=2 * width)
-    scaled = np.rint(counts * weight).astype(int).tolist()
-    return first, tuple(scaled[:width]), tuple(scaled[width:])
+    counts = np.bincount(2 * (exponents - first) + (nonzero > 0), minlength=2 * (last - first + 1))
+    scaled = (counts if weight == 1 else np.rint(counts * weight).astype(int)).tolist()
+    return first - 1, tuple(scaled[::2]), tuple(scaled[1::2])

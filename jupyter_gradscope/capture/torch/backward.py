@@ -17,6 +17,7 @@ from . import graph, internals, measure
 from .catalogue import neutral, snake_case
 from .engine import engine_for
 from .forward import ForwardMode
+from .held import HeldTensor
 from .internals import Node
 from .values import Values
 
@@ -137,8 +138,7 @@ class Backward:
         assert self._call is not None
         value = self._gradient(gradient)
         if value and value.held and gradient is not None:
-            if value.finite:
-                value.norm = measure.norm(internals.unwrap(gradient).detach(), value.largest)
+            measure.probe_norm(value, internals.unwrap(gradient).detach())
             self._values.preserve(value, state=True)  # it becomes `.grad`, and is clipped or zeroed
         self._call.gradients.append(Gradient(self._values.read(target), value))
 
@@ -161,15 +161,12 @@ class Backward:
             if position >= len(backward.outgoing) or (tensor := sent[index]) is None:
                 continue
             earlier = getattr(backward.outgoing[position], "held", None)
-            other = earlier.intact() if isinstance(earlier, measure.HeldTensor) else None
+            other = earlier.intact() if isinstance(earlier, HeldTensor) else None
             if other is not None and not internals.is_wrapped(tensor):
                 tensor = tensor.detach() + other  # an operand that the call used twice
             backward.outgoing[position] = self._gradient(tensor)
-        if not all(value.finite for value in backward.outgoing if value):
-            for index, position in mark.entries.items():
-                value, tensor = backward.incoming[position], got[index]
-                if value and tensor is not None:
-                    self._values.keep_for_suspect(value, tensor)
+        received = [(backward.incoming[at], got[index]) for index, at in mark.entries.items()]
+        self._values.keep_if_spoiled(backward.outgoing, received)
         if create_graph:
             self._record_derived(op, sent, got)
 

@@ -177,10 +177,7 @@ class ForwardMode(TorchFunctionMode):
             for value in outputs:  # a view claims a gradient even here
                 value.tracked = value.tracked and value.variable is not None
         op.produce(tuple(outputs))
-        if not all(value.finite for value in outputs):
-            for value, operand in zip(op.inputs, started.operands, strict=True):
-                if isinstance(operand, Tensor):
-                    values.keep_for_suspect(value, operand)
+        values.keep_if_spoiled(outputs, zip(op.inputs, started.operands, strict=True))
         if started.edges and any(value.tracked for value in outputs):
             results = [*fresh, *started.targets]
             self._marks.mark_call(op, results, started.edges, started.first_node)

@@ -1,15 +1,14 @@
-"""The numbers of one tensor: the cheap probe, the census, and a grip for a second look."""
+"""The numbers of one tensor: the cheap probe, the norm and a sample."""
 
 from __future__ import annotations
 
-import math
-
+import numpy as np
 import torch
 from torch import Tensor
 
-from ...trace import LIMITS, Array, Census
-from ...trace.statistics import sample_stride
-from . import internals
+from ...trace import LIMITS, Array, Census, Value
+from ...trace.statistics import sample_stride, squares_are_safe
+from . import internals, readback
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -17,8 +16,11 @@ DTYPE_NAMES = {
     if isinstance(dtype, torch.dtype)
 }
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
-#: Up to this size NumPy takes a census faster than PyTorch's per-call overhead allows.
-_SMALL = 16_384
+_READABLE = {
+    dtype
+    for dtype, name in DTYPE_NAMES.items()
+    if name in LIMITS or name.startswith(("int", "uint", "bool"))
+}
 
 
 def why_unreadable(tensor: Tensor) -> str | None:
@@ -31,10 +33,7 @@ def why_unreadable(tensor: Tensor) -> str | None:
         return type(tensor).__name__
     if tensor.layout is not torch.strided and tensor.layout not in _SPARSE:
         return str(tensor.layout)
-    name = DTYPE_NAMES[tensor.dtype]
-    if name not in LIMITS and not name.startswith(("int", "uint", "bool")):
-        return name
-    return None
+    return None if tensor.dtype in _READABLE else DTYPE_NAMES[tensor.dtype]
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -44,100 +43,80 @@ def stored(tensor: Tensor) -> Tensor:
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
-def extremes(tensor: Tensor) -> tuple[float, float]:
+def _real_elements(tensor: Tensor) -> Tensor:
     tensor = stored(tensor)
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    size = tensor.numel()
-    if size <= 1:
-        only = tensor.item() if size else 0.0
-        return only, only
-    if not tensor.is_contiguous():  # aminmax would copy it
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    """Real and dense, and contiguous where possible, since a reduction would copy it otherwise."""
+    tensor = _real_elements(tensor)
+    if tensor.is_contiguous():
+        return tensor
+    if 0 in tensor.stride():  # broadcast, as the gradient of a sum is
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return _in_memory_order(tensor)
+
+
+def probe(value: Value, tensor: Tensor) -> None:
+    """Have the value's extremes set by the time that they are asked for."""
+    tensor = _distinct(tensor)
+    if tensor.numel():
+        readback.ledger_for(tensor).extremes(value, tensor)
+
+
+def extremes(tensor: Tensor) -> tuple[float, float]:
+    """Read at once, which makes an accelerator wait."""
+    tensor = _distinct(tensor)
+    if not tensor.numel():
+        return 0.0, 0.0
     low, high = torch.aminmax(tensor)
     return low.item(), high.item()
 
 
-def norm(tensor: Tensor, largest: float) -> float:
-    """The norm of a finite tensor, safe from the overflow and underflow of squares."""
-    tensor = stored(tensor)
-    if largest == 0:
-        return 0.0
-    if tensor.element_size() < 4:
-        tensor = tensor.float()
-    if 1e-12 < largest < 1e12:
-        return float(torch.linalg.vector_norm(tensor))
-    wide = tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
-    return largest * float(torch.linalg.vector_norm(wide / largest))
+def summed_in(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
+
+
+def probe_norm(value: Value, tensor: Tensor) -> None:
+    """Have the exact norm of a finite value set by the time that it is asked for."""
+
+    def use(plain: float) -> None:
+        if not value.finite:
+            return
+        value.norm = plain
+        if value.largest and not squares_are_safe(value.largest):
+            kept = value.held.array() if value.held else None
+            bounded = min(max(plain, value.largest), value.largest * value.size**0.5)
+            value.norm = bounded if kept is None else Census.of(kept).norm
+
+    elements = _real_elements(tensor)
+    if readback.is_unread(value) or not value.finite or squares_are_safe(value.largest or 1):
+        readback.ledger_for(tensor).norm(value, elements, summed_in(elements), use)
+    else:
+        value.norm = Census.of(to_numpy(elements)).norm
+
+
+def sample(elements: Tensor, size: int) -> Tensor:
+    """A flat copy. Positions past the stored elements of a sparse tensor stand for its zeros."""
+    stride, elements = sample_stride(size), _in_memory_order(elements)
+    if elements.is_contiguous():
+        taken = elements.as_strided((-(-elements.numel() // stride),), (stride,)).clone()
+    else:
+        taken = elements.take(torch.arange(0, elements.numel(), stride, device=elements.device))
+    zeros = -(-size // stride) - taken.numel()
+    return torch.nn.functional.pad(taken, (0, zeros)) if zeros else taken
 
 
 def to_numpy(tensor: Tensor) -> Array:
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
-
-
-def take_census(tensor: Tensor, largest: float, with_norm: bool = True) -> Census:
-    size = tensor.numel()
-    if size <= _SMALL:
-        return Census.of(to_numpy(tensor))
-    elements = stored(tensor)
-    if elements.is_complex():
-        elements = elements.abs()
-        largest = float(elements.max())
-    sample = _sample(elements, size)
-    if math.isfinite(largest):
-        return Census(sample, norm(elements, largest) if with_norm else None, largest)
-    counts = (int(test(elements).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf))
-    finite = elements.nan_to_num(0.0, 0.0, 0.0)
-    largest = float(finite.abs().max())
-    return Census(sample, norm(finite, largest), largest, *counts)
-
-
-def _sample(elements: Tensor, size: int) -> Array:
-    """Positions past the stored elements of a sparse tensor stand for its zeros."""
-    stride = sample_stride(size)
-    taken = elements.take(torch.arange(0, elements.numel(), stride, device=elements.device))
-    zeros = -(-size // stride) - taken.numel()
-    return to_numpy(torch.nn.functional.pad(taken, (0, zeros))).astype("float64")
-
-
-class HeldTensor:
-    """A detached alias of a tensor, good for as long as nothing writes to it."""
-
-    __slots__ = ("_census", "_largest", "_version", "tensor")
-
-    def __init__(self, tensor: Tensor, largest: float) -> None:
-        self.tensor: Tensor | None = tensor
-        self._largest = largest
-        self._version = internals.version(tensor)
-        self._census: Census | None = None
-
-    def intact(self) -> Tensor | None:
-        if self.tensor is not None and internals.version(self.tensor) != self._version:
-            self.tensor = None
-        return self.tensor
-
-    def array(self) -> Array | None:
-        with internals.unobserved():
-            tensor = self.intact()
-            return None if tensor is None else to_numpy(tensor)
-
-    def census(self) -> Census | None:
-        if self._census is None:
-            with internals.unobserved():
-                if (tensor := self.intact()) is not None:
-                    self._census = take_census(tensor, self._largest)
-        return self._census
-
-    def copy(self) -> None:
-        """Hold a copy instead, because the tensor is about to be overwritten."""
-        if (tensor := self.intact()) is not None:
-            self.tensor = tensor.clone()
-            self._version = internals.version(self.tensor)
-
-    def summarise(self, with_norm: bool) -> None:
-        """Take the census now, while the tensor is still there."""
-        tensor = self.intact()
-        if tensor is not None and self._census is None and DTYPE_NAMES[tensor.dtype] in LIMITS:
-            self._census = take_census(tensor, self._largest, with_norm)
+    tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    # `numpy()` would forbid the user to resize the tensor.
+    return np.from_dlpack(tensor.float() if tensor.dtype is torch.bfloat16 else tensor)

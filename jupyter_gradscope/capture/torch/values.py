@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +14,9 @@ from torch import Tensor
 from ...source import Site, name_of
 from ...trace import Op, Value
 from ..recorder import Recorder
-from . import graph, internals, measure
+from . import graph, internals, measure, readback
 from .engine import engine_for
-from .measure import HeldTensor
+from .held import HeldTensor
 from .variables import Variables
 
 #: Parameters and their gradients change in every step; only small ones are worth a copy.
@@ -46,6 +48,7 @@ class Values:
         self._wrapped_at: dict[Value, Site] = {}
 
     def clear(self) -> None:
+        readback.close()
         for entry in list(self._entries.values()):
             if entry.segment < self._segment - 1:
                 entry.value.held = None  # held again after its own segment let go of it
@@ -103,34 +106,71 @@ class Values:
         alias = plain.detach()
         value = Value(tuple(alias.shape), dtype, tracked=tracked)
         if same_as is not None:
-            value.low, value.high = same_as.low, same_as.high
+            readback.ledger_for(alias).copy(value, same_as)
         elif value.floating:
-            value.low, value.high = measure.extremes(alias)
-        held = value.held = HeldTensor(alias, value.largest)
-        if not (shared or recorder.reserve(_size_of(alias), suspect=not value.finite)):
-            held.summarise(with_norm=recorder.snapshot_due)
-            held.tensor = None
+            measure.probe(value, alias)
+        held = value.held = HeldTensor(alias)
+        if not (shared or recorder.reserve(size := _size_of(alias))):
+            held.waiting = True
+            readback.ledger_for(alias).when_read(lambda: self._keep_if_suspect(value, held), size)
         elif alias.layout is torch.strided:
             self._by_address[alias.data_ptr()] = value
         return value
 
-    def keep_for_suspect(self, value: Value, tensor: Tensor) -> None:
-        """Hold an operand that was beyond the budget, now that its op has gone wrong."""
-        if isinstance(value.held, HeldTensor) and value.held.tensor is None:
-            alias = internals.unwrap(tensor).detach()
-            if self.find(tensor) is value and self._recorder.reserve(_size_of(alias), suspect=True):
-                value.held = HeldTensor(alias, value.largest)
+    def _keep_if_suspect(self, value: Value, held: HeldTensor) -> None:
+        tensor = held.intact() if held.waiting else None
+        held.waiting = False
+        if tensor is None:
+            return
+        if value.finite or not self._recorder.reserve(_size_of(tensor), suspect=True):
+            held.summarise(value, with_norm=self._recorder.snapshot_due)
+            held.tensor = None
+
+    def keep_if_spoiled(
+        self, results: Sequence[Value | None], operands: Iterable[tuple[Value | None, object]]
+    ) -> None:
+        """Hold the operands that were beyond the budget, should their op have gone wrong."""
+        spares, size = [], 0
+        for value, tensor in operands:
+            held = value.held if value else None
+            if not isinstance(held, HeldTensor) or not (held.waiting or held.tensor is None):
+                continue
+            alias = held.intact()
+            if alias is None and isinstance(tensor, Tensor) and self.find(tensor) is value:
+                alias = internals.unwrap(tensor).detach()
+                size += _size_of(alias)
+            if value and alias is not None:
+                spares.append((value, HeldTensor(alias)))
+                ledger = readback.ledger_for(alias)
+        if spares:
+            ledger.when_read(functools.partial(self._keep_spares, results, spares), size)
+
+    def _keep_spares(
+        self, results: Sequence[Value | None], spares: list[tuple[Value, HeldTensor]]
+    ) -> None:
+        if all(result.finite for result in results if result):
+            return
+        for value, spare in spares:
+            lost = isinstance(value.held, HeldTensor) and value.held.tensor is None
+            tensor = spare.intact() if lost else None
+            if tensor is not None and self._recorder.reserve(_size_of(tensor), suspect=True):
+                value.held = spare
 
     def preserve(self, value: Value, *, state: bool = False) -> None:
         """Keep what the probe needs of a value whose tensor is about to be overwritten."""
         held = value.held
-        if not isinstance(held, HeldTensor) or held.tensor is None:
+        if not isinstance(held, HeldTensor) or (tensor := held.tensor) is None:
             return
         worth_a_copy = not state or value.size <= _COPIED_STATE
-        if worth_a_copy and self._recorder.reserve(_size_of(held.tensor)):
+        if worth_a_copy and self._recorder.reserve(_size_of(tensor)):
             held.copy()
+            held.waiting = False
+        elif held.waiting and not state:
+            held.copy()  # it waits in the tensor's stead
         else:
-            held.summarise(with_norm=state or self._recorder.snapshot_due)
+            held.summarise(value, with_norm=state or self._recorder.snapshot_due)
+            if readback.is_unread(value):
+                readback.ledger_for(tensor).when_read(lambda: held.summarise(value, False))
 
     def written(self, tensor: Tensor) -> Value:
         """The new value of a tensor that was written in place."""
@@ -171,9 +211,20 @@ class Values:
         value.variable = variable
         if source is not None:  # `Parameter(x)`, `Variable(x)`, `from_numpy(x.numpy())`
             self._add_implied_op("rewrap", tensor, (source,), value)
-        elif not value.finite:
-            value.name = name_of(tensor, sys._getframe())
+        elif variable is None and isinstance(held := value.held, HeldTensor) and value.floating:
+            self._name_if_spoiled(value, held, tensor)
         return value
+
+    def _name_if_spoiled(self, value: Value, held: HeldTensor, tensor: Tensor) -> None:
+        data = weakref.ref(tensor)
+
+        def name() -> None:
+            if not value.finite and (tensor := data()) is not None:
+                value.name = name_of(tensor, sys._getframe())
+
+        if (alias := held.tensor) is not None:
+            # Its size makes the CPU read at once, while a function's own name for it is there.
+            readback.ledger_for(alias).when_read(name, _size_of(alias))
 
     def _sharing_memory_with(self, tensor: Tensor) -> Value | None:
         self._roll_over()
