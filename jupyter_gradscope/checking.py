@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from . import capture
 from .capture.recorder import Halt
-from .diagnose import Diagnosis, Triage
+from .diagnose import Diagnosis, Mechanism, Triage
 from .errors import GradientError, warn_of
 from .inquiry import Faults, Inquiry
 from .report import Report
@@ -18,7 +18,7 @@ from .report.build import Circumstances, fill
 from .report.history import history_of
 from .report.stop import Stop
 from .restore import Keeper, Ticket
-from .source import STAND_IN, Span, is_own, place_of
+from .source import STAND_IN, Span, is_own
 from .steps import describe_gap
 from .trace import Failure, Ledger, Trace
 
@@ -157,9 +157,11 @@ class Check:
         self._inquiry.examine(trace)
         if not (self._stopping and (cause := self._fatal())):
             return None
-        if self._stop and self._stop.resume_step is None:
+        if self._stop and self._stop.resume_step is None and not trace.latest.alarm:
             return None  # the model was not put back, so this is the same damage again
-        return functools.partial(self._halt, cause, trace.step_of(trace.latest.moment))
+        halt = functools.partial(self._halt, cause, trace.step_of(trace.latest.moment))
+        known = cause.mechanism not in (Mechanism.ARRIVAL, Mechanism.LOST)
+        return Halt(halt, str(cause) if known else "")
 
     def _fatal(self) -> Diagnosis | None:
         return self._inquiry.damage
@@ -172,16 +174,15 @@ class Check:
         self._stop = stop = Stop(cause, step, rescue)
         if stop.resume_step is not None:
             self._inquiry.forget_damage()
-        message = f"{cause.title} ({place_of(cause.site.span)}). {stop.outcome}"
-        self._stopped = GradientError(message, self.report)
+        self._stopped = GradientError(f"{cause}. {stop.outcome}", self.report)
         # The user's code may catch the error and read its report before the check ends.
         with self._faults.contained():
             self._fill(self._inquiry.conclude(self.trace))
         return self._stopped
 
     def _fill(self, ranked: list[Diagnosis]) -> None:
-        found, sightings = self._inquiry.found, self._inquiry.sightings
-        circumstances = Circumstances(self._recorder.light, self._stop, self._keeper.step)
+        recorder, found, sightings = self._recorder, self._inquiry.found, self._inquiry.sightings
+        circumstances = Circumstances(recorder.light, self._stop, self._keeper.step, recorder.place)
         fill(self.report, self.trace, ranked, found, sightings, circumstances)
         self.report.history = history_of(self.trace, self.report._series, self._ledger)
 

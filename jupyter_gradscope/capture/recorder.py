@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
 
 from ..source import Sites
-from ..trace import Change, Failure, Moment, Op, Pass, Segment, Trace, Update
+from ..trace import Alarm, Change, Failure, Moment, Op, Pass, Place, Segment, Trace, Update
 from .rescue import Rescue
 
 #: Bytes of operands and gradients that one segment keeps for the probe.
@@ -21,7 +23,22 @@ MAX_UNTRACKED_OPS = 10_000
 #: A run of gradient calls that keep their graph, such as the rows of a Jacobian, is split too.
 MAX_SEGMENT_PASSES = 32
 
-Halt = Callable[[], BaseException]
+
+class Halt(NamedTuple):
+    #: Has the model put back, and gives the exception.
+    carry_out: Callable[[], BaseException]
+    #: What other ranks are told of the cause; empty unless it is known to be born here.
+    cause: str
+
+
+class Peers(Protocol):
+    """The other processes that train the same model."""
+
+    def complete(self, event: Pass | Update) -> None:
+        """Add their share to a gradient call or an update, before it is examined."""
+
+    def confer(self, event: Pass | Update) -> None:
+        """Agree with them, once it has been examined, on whether to stop."""
 
 
 class _Guard:
@@ -40,8 +57,8 @@ class _Guard:
 class Recorder:
     """Takes ops, gradient calls and updates, and calls `examine` after each segment.
 
-    `examine` may return a halt: a function that has the model put back and gives an exception. A
-    back end raises that through `raise_if_stopped` as soon as it is back in the user's thread.
+    `examine` may return a halt, which has the model put back and gives an exception. A back end
+    raises that through `raise_if_stopped` as soon as it is back in the user's thread.
     Nothing else here raises into the user's code.
     """
 
@@ -72,6 +89,12 @@ class Recorder:
         self.lagging = False
         #: Called when an exception ends a watch. Each adds the ops of the unfinished step.
         self.on_failure: list[Callable[[], None]] = []
+        #: Set by a back end in a run of many ranks.
+        self.place: Place | None = None
+        self.peers: Peers | None = None
+        #: While this is true a halt is `held` until `release`: other ranks must stop with this one.
+        self.holding = False
+        self.held: Halt | None = None
         #: The first fault of ours, after which nothing more is recorded.
         self.fault: Exception | None = None
         #: Whether to record ops. Where it is false, back ends only report empty gradient calls
@@ -151,6 +174,8 @@ class Recorder:
             self._end_segment()
         self._step_has_gradient = True
         if self.tracing:
+            if self.peers:
+                self.peers.complete(call)
             self._segment.passes.append(call)
         if call.final:
             updates, rounds = self.trace.now
@@ -159,6 +184,8 @@ class Recorder:
         spoiled = not all(gradient.finite for _, gradient in call.gradients if gradient)
         if call.final or spoiled or len(self._segment.passes) >= MAX_SEGMENT_PASSES:
             self._end_segment()
+        if self.peers:
+            self.peers.confer(call)
 
     def add_update(self, update: Update) -> None:
         """Record an optimizer's step that has finished."""
@@ -166,6 +193,21 @@ class Recorder:
             self._end_segment()
         self._segment.update = update
         self._end_segment()
+
+    def add_alarm(self, alarm: Alarm) -> None:
+        """Record that another rank stops at the gradient call or update that has just ended."""
+        self._segment.alarm, self.held = alarm, None
+        if self.tracing and self.trace.segments:
+            self._segment.moment = self.trace.latest.moment
+        self.tracing = self._open  # also outside the traced steps
+        self._end_segment()
+
+    def release(self) -> None:
+        """Carry out the halt that is held, if there is one."""
+        halt, self.held = self.held, None
+        if halt:
+            with self._untraced():
+                self._stop = halt.carry_out()
 
     def add_blind_spot(self, sentence: str) -> None:
         self.trace.blind_spots[sentence] = None
@@ -185,22 +227,35 @@ class Recorder:
             self._segment.failure = failure
             self._end_segment()
         self._open = self.tracing = False
+        self.release()
 
     def _end_segment(self) -> None:
         segment, trace = self._segment, self.trace
         if segment.update:
             self._count(segment)
+            if self.peers:
+                self.peers.complete(segment.update)
         if self.tracing:
-            self.tracing, self._examining = False, True  # the probe runs ops too
-            try:
-                with self.guard:
-                    trace.add(segment)
-                    if not self._stop and (halt := self._examine(trace)):
-                        self._stop = halt()
-                    trace.age()
-            finally:
-                self._examining = False
+            with self._untraced():  # the probe runs ops too
+                trace.add(segment)
+                if not self._stop and (halt := self._examine(trace)):
+                    self.held = self.held or halt
+                if not self.holding:
+                    self.release()
+                trace.age()
         self._begin_segment()
+        if segment.update and self.peers:
+            self.peers.confer(segment.update)
+
+    @contextmanager
+    def _untraced(self) -> Iterator[None]:
+        before = self.tracing, self._examining
+        self.tracing, self._examining = False, True
+        try:
+            with self.guard:
+                yield
+        finally:
+            self.tracing, self._examining = before[0] and self._open, before[1]
 
     def _count(self, segment: Segment) -> None:
         """A second optimizer after the same gradients belongs to the step that the first ended."""

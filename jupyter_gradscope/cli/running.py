@@ -12,6 +12,7 @@ from .. import api
 from ..errors import GradientError
 from ..report import Report
 from .console import FINDINGS_STATUS, USAGE_STATUS, Console, UsageError
+from .launch import Launch
 from .nesting import overall_report
 from .reports import checked_destinations, save_all
 from .scripts import Script
@@ -20,11 +21,14 @@ if TYPE_CHECKING:
     from ..checking import Check
     from .notebooks import Notebook
 
+#: Seconds that a rank waits for the others. After an exception they may be stuck waiting for it.
+_PATIENCE, _PATIENCE_AFTER_EXCEPTION = 3600, 20
+
 
 def run(options: argparse.Namespace, console: Console) -> int:
     destinations = checked_destinations(options.out)
     program, check = _program(options, console), _check(options)
-    home, process = os.getcwd(), os.getpid()
+    home, process, launch = os.getcwd(), os.getpid(), Launch()
 
     failure, folder = _run_checked(program, check, home)
     is_stop = isinstance(failure, GradientError) and failure.report is check.report
@@ -37,7 +41,11 @@ def run(options: argparse.Namespace, console: Console) -> int:
         console.tell(f"stopped {options.argv[0]}: {failure}")
     console.print(f"\n{report}")
     saved = save_all(report, destinations, console)
-    _edit(report, options, program, console)
+    patience = _PATIENCE_AFTER_EXCEPTION if status or is_stop else _PATIENCE
+    if options.fix:
+        launch.gather("reported", patience)  # they all read the script for their reports
+    _edit(report, options, program, launch, console)
+    launch.leave(0 if isinstance(failure, KeyboardInterrupt) else patience)
 
     with contextlib.suppress(OSError):
         os.chdir(folder)  # for the script's exit handlers
@@ -99,13 +107,22 @@ def _pass_on(failure: BaseException, program: Script | Notebook) -> int:
 
 
 def _edit(
-    report: Report, options: argparse.Namespace, program: Script | Notebook, console: Console
+    report: Report,
+    options: argparse.Namespace,
+    program: Script | Notebook,
+    launch: Launch,
+    console: Console,
 ) -> None:
     alarms = [finding for finding in report.findings if finding.severity != "note"]
-    if options.diff or options.fix:
+    fixable = any(fix.verified for finding in alarms for fix in finding.fixes)
+    if options.fix and fixable and not launch.take_the_edit():
+        console.tell(
+            "another rank applies its fixes; run again to see whether these are needed too"
+        )
+    elif options.diff or options.fix:
         from .editing import apply_fixes, print_diff
 
         notebook = None if isinstance(program, Script) else program.file
         (apply_fixes if options.fix else print_diff)(report, notebook, console)
-    elif any(fix.verified for finding in alarms for fix in finding.fixes):
+    elif fixable:
         console.tell("--diff prints the verified fixes as a patch, and --fix applies them")

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..source import NOWHERE, assigned_to, place_of
 from ..trace import Array, Moment, Op, Pass, Phase, Trace, Value, probe, vocabulary
-from . import backflow, flow, reasons, wording
+from . import arrivals, backflow, flow, reasons, wording
 from .backflow import Birth
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
 from .masks import Masks
@@ -103,6 +103,8 @@ def _turns_to_nan(call: Pass, birth: Birth) -> Op | None:
 
 def _blame_origin(trace: Trace, origin: Origin, symptom: str) -> Diagnosis:
     value, op = origin.value, origin.value.producer
+    if op is not None and op.name in vocabulary.COLLECTIVES:
+        return arrivals.through(trace, op, value, symptom)
     # An op that only moves numbers cannot have made one: its operand changed out of our sight.
     moved_in = op is not None and origin.mask is None and op.name in vocabulary.MOVES | {"tensor"}
     if op is None or moved_in:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from ..source import Site
+from ..source import Site, place_of
 from ..trace import Moment, Op, Pass, Phase, Update, Value
 
 
@@ -55,6 +55,8 @@ class Mechanism(Enum):
     WRONG_RULE = auto()
     #: `op` ran healthy in a pattern that fails on plausible values.
     PATTERN = auto()
+    #: It was born on another rank.
+    ARRIVAL = auto()
     #: A watch saw the symptom in `call` and could not replay the step.
     LOST = auto()
 
@@ -88,6 +90,12 @@ class Diagnosis:
     spoiled_at: Moment | None = None
     #: In how many segments it was seen.
     count: int = 1
+    #: The replicas that it was born on or, for an arrival, the rank if that is known.
+    ranks: list[int] = field(default_factory=list)
     #: For an explosion: whether it went on to NaN or inf, and whether clipping held it back.
     ends_in_damage: bool = False
     clipped: bool = False
+
+    def __str__(self) -> str:
+        elsewhere = self.mechanism is Mechanism.ARRIVAL
+        return self.title if elsewhere else f"{self.title} ({place_of(self.site.span)})"

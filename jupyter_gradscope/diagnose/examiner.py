@@ -8,6 +8,7 @@ import numpy as np
 
 from ..trace import Segment, Trace, Update
 from . import (
+    arrivals,
     disconnected,
     exploding,
     lost,
@@ -42,12 +43,14 @@ class Examiner:
         if self._watching and _is_routine(trace.latest):
             return []
         # Once the weights are spoiled everything is NaN, and none of it is news.
-        if damage and (damage.spoiled_at or damage.mechanism is Mechanism.SPOILED_BEFORE):
+        spoiled = damage and (damage.spoiled_at or damage.mechanism is Mechanism.SPOILED_BEFORE)
+        if spoiled and not trace.latest.alarm:
             return []
         known = set(self._found)
         with np.errstate(all="ignore"):
             if self._numeric:
                 self._admit(trace, wrong_gradient.detect(trace))
+            self._admit(trace, arrivals.detect(trace))
             self._admit(trace, exploding.detect(trace))
             self._admit(trace, nonfinite.detect(trace))
             self._admit(trace, lost.detect(trace))
@@ -93,6 +96,8 @@ class Examiner:
             elif len(self._found) < MAX_FINDINGS:
                 cause = candidate
                 self._found.append(candidate)
+            if cause and cause.site.span == candidate.site.span:
+                ranking.add_ranks(cause, candidate)
             self.fresh += [cause] if cause else []
             if candidate.kind is Kind.NONFINITE:
                 self._damage = cause or self._damage
@@ -113,6 +118,8 @@ class Examiner:
 
 def _is_routine(segment: Segment) -> bool:
     """Whether a watch has found nothing in it worth a second look."""
-    if segment.ops or segment.failure or any(c.lost or not c.light for c in segment.passes):
+    if segment.ops or segment.failure or segment.alarm:
+        return False
+    if any(call.lost or call.reduced or not call.light for call in segment.passes):
         return False
     return not (segment.update and nonfinite.spoiled_by(segment.update))

@@ -35,7 +35,7 @@ def is_spike(course: Course) -> bool:
 
 
 def overflows_when_squared(call: Pass) -> bool:
-    return any(_near_range(g.largest / (call.scale or 1), g.dtype) for _, g in call.gradients if g)
+    return any(near_range(g.largest / (call.scale or 1), g.dtype) for _, g in call.gradients if g)
 
 
 def _in_call(course: Course, latest: Round) -> Diagnosis | None:
@@ -45,7 +45,7 @@ def _in_call(course: Course, latest: Round) -> Diagnosis | None:
     size, name = gradient.largest / (latest.call.scale or 1), wording.name(target)
     reaches = f"The gradient of {name} reaches {number(size)}"
     loss = latest.point.loss
-    if _near_range(size, gradient.dtype):
+    if near_range(size, gradient.dtype):
         limit = number(LIMITS[gradient.dtype].largest)
         evidence = (
             f"{reaches}. Its square, which Adam and gradient clipping take, is beyond "
@@ -98,7 +98,7 @@ def _largest_gradient(round_: Round) -> tuple[Value, Value | None]:
     return max(round_.call.gradients, key=lambda pair: paths.largest([pair.value]))
 
 
-def _near_range(size: float, dtype: str) -> bool:
+def near_range(size: float, dtype: str) -> bool:
     # Half-precision gradients are widened before they are squared.
     limit = LIMITS.get("float32" if dtype == "float16" else dtype)
     return limit is not None and size > math.sqrt(limit.largest)

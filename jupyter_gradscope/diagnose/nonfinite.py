@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 
 from ..trace import LIMITS, Change, Failure, Op, Pass, Phase, Trace, Update, Value, vocabulary
-from . import backflow, flow, reasons, wording
+from . import arrivals, backflow, flow, reasons, wording
 from .blame import blame_gradient, blame_value, diagnose_op
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
 from .masks import Masks
@@ -88,6 +88,8 @@ def _in_pass(trace: Trace, call: Pass, trust_scaler: bool) -> Iterator[Diagnosis
         if place not in places and not (scaled and backflow.is_mere_overflow(birth.backward)):
             yield blame_gradient(trace, call, birth)
         places.add(place)
+    if call.reduced and not (places or scaled):
+        yield arrivals.in_reduction(trace, call)
 
 
 def _is_scaled(call: Pass) -> bool:

@@ -19,14 +19,49 @@ def same_cause(known: Diagnosis, candidate: Diagnosis) -> bool:
         candidate.mechanism,
     ):
         return True  # a run diverges once, and a spike that comes first is why
+    if Mechanism.ARRIVAL in (known.mechanism, candidate.mechanism):
+        return _arrives_with(known, candidate)
     # A variable or a nameless tensor that is NaN after an earlier fault got it from that fault.
     subject = candidate.subject
     inherited = known.kind is Kind.NONFINITE and subject is not None and subject.name is None
     return inherited or known.site.span == candidate.site.span
 
 
+def _arrives_with(known: Diagnosis, candidate: Diagnosis) -> bool:
+    """A rank's own NaN comes back to it from the others, and one that arrives goes on spreading."""
+    same_step = known.moment.updates == candidate.moment.updates
+    if candidate.mechanism is Mechanism.ARRIVAL:
+        return same_step or known.mechanism is Mechanism.ARRIVAL
+    return same_step and (candidate.call is None or candidate.mechanism is Mechanism.LOST)
+
+
+def add_ranks(cause: Diagnosis, again: Diagnosis) -> None:
+    if (
+        cause is not again
+        and cause.mechanism is Mechanism.ARRIVAL
+        and again.ranks
+        and not cause.ranks
+    ):
+        cause.sentences += again.sentences  # the other rank has now said what it found
+    cause.ranks = list(dict.fromkeys([*cause.ranks, *_born_on(again)]))
+
+
+def _born_on(diagnosis: Diagnosis) -> list[int]:
+    """The replica that is at fault, where it is not the model that all of them share."""
+    source = diagnosis.call if diagnosis.mechanism is Mechanism.LOST else diagnosis.op
+    shared = diagnosis.mechanism is Mechanism.SPOILED_BEFORE
+    if diagnosis.kind not in (Kind.NONFINITE, Kind.EXPLODING) or shared or source is None:
+        return diagnosis.ranks
+    return [] if source.replica is None else [source.replica]
+
+
 def foreshadows(known: Diagnosis, candidate: Diagnosis) -> bool:
-    """Whether a spike at a steep op was only the approach to the pole that it has now met."""
+    """Whether a spike at a steep op was only the approach to the pole that it has now met.
+
+    A step that could not be replayed gives way too, to another rank that knows the cause.
+    """
+    if known.mechanism is Mechanism.LOST and candidate.mechanism is Mechanism.ARRIVAL:
+        return known.moment.updates == candidate.moment.updates
     steep = known.mechanism is Mechanism.AMPLIFIER and known.subject is None
     return steep and candidate.kind is Kind.NONFINITE and known.site.span == candidate.site.span
 

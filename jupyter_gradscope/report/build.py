@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..diagnose import Diagnosis, Kind, Mechanism, Severity
-from ..trace import TensorKey, Trace
+from ..trace import Place, TensorKey, Trace
 from .exhibits import key_tensor
 from .findings import Detail, Finding
 from .locations import location_of
@@ -28,6 +29,7 @@ class Circumstances(NamedTuple):
     stop: Stop | None
     #: The step that `restore` goes back to; None if it cannot.
     kept_step: int | None
+    place: Place | None
 
 
 def fill(
@@ -55,17 +57,27 @@ def fill(
             names = tuple(named.get(key, "") for key in keys)
             aftermath = " ".join(filter(None, _aftermath(each, trace, circumstances)))
             its_fixes = fixes.get(each, ())
-            findings.append(
-                _finding(each, trace, its_fixes, operands, names, report.tensors, aftermath)
-            )
+            finding = _finding(each, trace, its_fixes, operands, names, report.tensors, aftermath)
+            findings.append(_with_ranks(finding, each, circumstances.place))
         report.findings = tuple(findings)
-        report._run = _run(trace, report.findings, circumstances.watched)
+        report._run = _run(trace, report.findings, circumstances)
 
 
-def _run(trace: Trace, findings: Sequence[Finding], watched: bool) -> Run:
+def _run(trace: Trace, findings: Sequence[Finding], circumstances: Circumstances) -> Run:
     steps = max([trace.step_count, *(finding.step + 1 for finding in findings)])
     frameworks = tuple(sorted(trace.frameworks))
-    return Run(frameworks, steps, trace.op_count, trace.pass_count, trace.now.updates, watched)
+    counts = steps, trace.op_count, trace.pass_count, trace.now.updates
+    run = Run(frameworks, *counts, circumstances.watched)
+    if place := circumstances.place:
+        return replace(run, ranks=(place.rank,), world=place.world, launch=place.launch)
+    return run
+
+
+def _with_ranks(finding: Finding, diagnosis: Diagnosis, place: Place | None) -> Finding:
+    arrived = diagnosis.mechanism is Mechanism.ARRIVAL
+    ranks = (place.rank,) if place and not arrived else tuple(diagnosis.ranks)
+    detail = replace(finding._detail, ranks=ranks, arrived=arrived)
+    return replace(finding, rank=ranks[0] if ranks else None, _detail=detail)
 
 
 def _finding(
@@ -125,7 +137,7 @@ def _route(diagnosis: Diagnosis) -> str:
 
 
 def _aftermath(diagnosis: Diagnosis, trace: Trace, circumstances: Circumstances) -> Iterator[str]:
-    watched, stop, kept_step = circumstances
+    watched, stop, kept_step, _ = circumstances
     if diagnosis.spoiled_at is not None:
         yield f"The weights hold NaN or inf since step {trace.step_of(diagnosis.spoiled_at)}."
     if diagnosis.count > 1:

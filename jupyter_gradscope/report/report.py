@@ -32,6 +32,10 @@ class Run:
     updates: int = 0
     #: Whether it was a watch, which traces only the steps that it suspects.
     watched: bool = False
+    #: For a run of many processes: the ranks that the report covers, of how many, and which run.
+    ranks: tuple[int, ...] = ()
+    world: int = 0
+    launch: str = ""
 
 
 class Report:
@@ -96,7 +100,10 @@ class Report:
         return to_frame(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `.json` for `jupyter_gradscope.load`, or one interactive `.html` page."""
+        """Write `.json` for `jupyter_gradscope.load`, or one interactive `.html` page.
+
+        In a run of many processes each writes its own: `run.json` becomes `run.rank1.json`.
+        """
         from ..storage.writing import write_report
 
         write_report(self, Path(path).expanduser())

@@ -191,6 +191,9 @@ RUN = Record(
     gradient_calls=INTEGER,
     updates=INTEGER,
     watched=FLAG,
+    ranks=INTEGERS,
+    world=INTEGER,
+    launch=TEXT,
 )
 
 CURVES = Named(Record("Curve", Curve, steps=INTEGERS, values=Many(REAL)))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..atomic import write_atomically
 from ..report import Report, Tensor, Tensors
+from ..report.merging import own_path
 from . import reading
 from .arrays import with_portable_batch
 from .schema import REPORT
@@ -32,6 +33,7 @@ def check_destination(path: Path) -> None:
 def write_report(report: Report, path: Path) -> Path:
     """Returns the path that was written."""
     check_destination(path)
+    path = own_path(path, report)
     if path.suffix.lower() == ".json":
         write_atomically(path, to_json(report).encode())
     else:

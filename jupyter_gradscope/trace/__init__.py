@@ -5,6 +5,7 @@ from .dtypes import LIMITS
 from .graph import BackwardOp, Op, Phase, Value, Variable
 from .history import Course, Point, Round
 from .ledger import Column, Ledger
+from .ranks import Alarm, Place
 from .record import Trace
 from .segments import Change, Failure, Gradient, Moment, Pass, Segment, Update
 from .snapshots import Reading, Snapshot, TensorKey
@@ -12,6 +13,7 @@ from .statistics import Array, Census, Histogram, Statistics
 
 __all__ = [
     "LIMITS",
+    "Alarm",
     "Array",
     "BackwardOp",
     "Census",
@@ -26,6 +28,7 @@ __all__ = [
     "Op",
     "Pass",
     "Phase",
+    "Place",
     "Point",
     "Reading",
     "Round",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..source import NOWHERE, Site
 from .graph import BackwardOp, Op, Value, Variable
+from .ranks import Alarm
 
 
 class Moment(NamedTuple):
@@ -46,6 +47,8 @@ class Pass:
     lost: str = ""
     #: Which replica made it, where one process runs several.
     replica: int | None = None
+    #: The gradients that were not finite once they had been summed over the ranks.
+    reduced: list[Gradient] = field(default_factory=list)
 
     @property
     def parameters(self) -> set[Variable]:
@@ -81,6 +84,8 @@ class Update:
     settings: Mapping[str, float] = field(default_factory=dict)
     #: A loss scaler found the gradients not finite and left the parameters alone.
     skipped: bool = False
+    #: Whether other ranks had a share in its gradients.
+    shared: bool = False
 
     @property
     def source(self) -> Site:
@@ -111,3 +116,4 @@ class Segment:
     passes: list[Pass] = field(default_factory=list)
     update: Update | None = None
     failure: Failure | None = None
+    alarm: Alarm | None = None

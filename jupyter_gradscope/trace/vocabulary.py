@@ -45,6 +45,9 @@ READ_GRADIENT = "read_gradient"
 #: new tensor from them (`rewrap`).
 CUTS = _names("detach rewrap")
 
+#: Other ranks have a share in the result. The inputs are this rank's own share.
+COLLECTIVES = _names("all_reduce all_gather all_to_all reduce_scatter broadcast receive")
+
 #: None of these can turn a finite number into another one.
 MOVES = RESHAPES | SELECTIONS | CUTS
 

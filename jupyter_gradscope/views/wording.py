@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..report import Finding, Location, Report
+from ..report.merging import name_ranks
 
 if TYPE_CHECKING:
     from ..repair import Fix
@@ -53,12 +54,25 @@ def extent(report: Report) -> str:
     if run.gradient_calls:
         parts = [] if run.watched else parts  # it sees the ops of few steps or none
         parts = [count(run.steps, "step"), *parts, count(run.gradient_calls, "gradient call")]
-    return ", ".join(parts)
+    where = f" on {name_ranks(run.ranks)} of {run.world}" if run.ranks else ""
+    return ", ".join(parts) + (
+        f" on {run.world} ranks" if 0 < len(run.ranks) == run.world else where
+    )
 
 
 def when(finding: Finding, report: Report) -> str:
     steps = report._run.steps if report._run else 0
-    return f"step {finding.step} of {steps}" if steps > 1 else ""
+    step = f"step {finding.step} of {steps}" if steps > 1 else ""
+    return " · ".join(filter(None, (step, ranks(finding, report))))
+
+
+def ranks(finding: Finding, report: Report) -> str:
+    """Where it was born, in a run of many ranks or replicas."""
+    detail = finding._detail
+    if not detail.ranks:
+        return ""
+    names = name_ranks(detail.ranks, "rank" if report._run and report._run.world else "replica")
+    return f"born on {names}" if detail.arrived else names
 
 
 def context(finding: Finding) -> list[tuple[str, str, str]]:

@@ -1,0 +1,94 @@
+"""Trouble that was born on another rank. Nothing on this one is blamed for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..source import NOWHERE
+from ..trace import Alarm, Op, Pass, Phase, Trace, Update, Value
+from . import exploding, paths, progress, thresholds, wording
+from .diagnosis import Diagnosis, Kind, Mechanism, Severity
+
+_ADVICE = (
+    "The rank where it was born reports the cause. To see all ranks at once, save each one's "
+    "report to one folder and open that with `jupyter_gradscope.load`."
+)
+
+
+def detect(trace: Trace) -> Iterator[Diagnosis]:
+    segment = trace.latest
+    if segment.alarm:
+        yield _told(trace, segment.alarm)
+    if segment.update and segment.update.shared and (found := _too_large(trace, segment.update)):
+        yield found
+
+
+def through(trace: Trace, collective: Op, value: Value, symptom: str) -> Diagnosis:
+    """`value` is a result of `collective` that is not finite, although its operands were."""
+    own = " What this rank put in was finite." * bool(collective.inputs)
+    sentence = f"{wording.mention(collective)} delivered {wording.tally(value)}.{own}"
+    title = f"{symptom}, which arrived from another rank"
+    return _arrival(trace, Phase.FORWARD, collective.name, title, sentence)
+
+
+def in_reduction(trace: Trace, call: Pass) -> Diagnosis:
+    gradients = [gradient for _, gradient in call.reduced if gradient]
+    worst = max(gradients, key=lambda gradient: gradient.has_nan)
+    title = f"{wording.trouble(worst)} gradient, which arrived from another rank"
+    sentence = (
+        f"This rank's own loss and gradients were finite. {len(gradients):,} of them were not, "
+        "once they had been summed over the ranks."
+    )
+    diagnosis = _arrival(trace, Phase.BACKWARD, "all_reduce", title, sentence)
+    diagnosis.call = call
+    diagnosis.reached = [wording.name(target) for target, _ in call.reduced]
+    return diagnosis
+
+
+def _told(trace: Trace, alarm: Alarm) -> Diagnosis:
+    if not alarm.cause:
+        title = "Stopped by a NaN or inf that arrived from another rank"
+        sentence = f"It showed on rank {alarm.rank}, and all ranks stop together."
+        return _arrival(trace, Phase.BACKWARD, "all_reduce", title, sentence)
+    title = f"Stopped by a fault that arrived from rank {alarm.rank}"
+    sentence = f"Rank {alarm.rank} found: {alarm.cause}. All ranks stop together."
+    diagnosis = _arrival(trace, Phase.BACKWARD, "all_reduce", title, sentence)
+    diagnosis.ranks = [alarm.rank]
+    return diagnosis
+
+
+def _too_large(trace: Trace, update: Update) -> Diagnosis | None:
+    """An applied gradient far beyond any of this rank's own, which its optimizer cannot help."""
+    applied = [c.gradient for c in update.changes if c.gradient and c.gradient.finite]
+    courses = trace.courses.values()
+    points = [point for course in courses for point in course.points[-thresholds.RECENT_CALLS :]]
+    size, own = paths.largest(applied), max(progress.gradient_norms(points), default=0)
+    if not 0 < thresholds.SPIKE * own < size:
+        return None
+    sentence = (
+        f"The gradient that was applied reaches {wording.number(size)}; the norm of this rank's "
+        f"own was at most {wording.number(own)}."
+    )
+    title = "Exploding gradient, which arrived from another rank"
+    diagnosis = _arrival(trace, Phase.BACKWARD, "all_reduce", title, sentence)
+    overflows = any(exploding.near_range(each.largest, each.dtype) for each in applied)
+    diagnosis.kind = Kind.EXPLODING
+    diagnosis.severity = Severity.ERROR if overflows else Severity.NOTE
+    latest = max((course.recent[-1] for course in courses), key=lambda r: r.segment.moment)
+    diagnosis.call, diagnosis.moment = latest.call, latest.segment.moment
+    return diagnosis
+
+
+def _arrival(trace: Trace, phase: Phase, name: str, title: str, sentence: str) -> Diagnosis:
+    return Diagnosis(
+        Kind.NONFINITE,
+        Severity.ERROR,
+        phase,
+        Mechanism.ARRIVAL,
+        trace.latest.moment,
+        NOWHERE,
+        name,
+        title,
+        [sentence],
+        _ADVICE,
+    )
