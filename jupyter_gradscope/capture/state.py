@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, cast, runtime_checkable
 
 
 class Role(Enum):
@@ -35,6 +35,13 @@ class Part(Protocol):
 
     def checksum(self, owner: Any) -> int:
         """Asked of weights only."""
+
+
+@runtime_checkable
+class Named(Protocol):
+    """A part that holds many tensors, and so is named rather than counted."""
+
+    def title(self, owner: Any) -> str: ...
 
 
 class State(Protocol):

@@ -12,6 +12,10 @@ from .snapshot import Entry, Snapshot, Ticket
 
 LIMIT_VARIABLE = "JUPYTER_GRADSCOPE_RESTORE_MB"
 DEFAULT_LIMIT_MB = 2048
+_NO_STATE = (
+    "the checked code used no trainable state, or only JAX arrays that no global variable held "
+    "before it"
+)
 
 #: Between two steps the gradients are spent, so a later copy leaves them as they first were.
 _UNCHANGED = {Role.GRADIENT}
@@ -106,7 +110,7 @@ class Keeper:
         snapshot, earlier, self._earlier = self._snapshot, self._earlier, None
         self._snapshot = Snapshot()
         if self._refusal or not snapshot.entries:
-            return Ticket(refusal=self._refusal or "the checked code used no trainable state")
+            return Ticket(refusal=self._refusal or _NO_STATE)
         ticket = Ticket(refusal=None)
         snapshot.tickets.add(ticket.number)
         snapshot.diverged = diverged

@@ -7,7 +7,8 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..capture.state import Part, Role
+from ..capture.state import Named, Part, Role
+from ..diagnose.wording import counted, listed
 
 Key = tuple[int, Part]
 
@@ -142,7 +143,6 @@ def redeem(ticket: Ticket, undo: bool, force: bool) -> str:
         snapshot.undo()
         return "Undid the restore."
     snapshot.restore()
-    weights = sum(entry.part.role is Role.WEIGHT for _, entry in living)
     check = (
         "an earlier check, the last that found them healthy"
         if ticket.number in snapshot.heirs
@@ -150,8 +150,14 @@ def redeem(ticket: Ticket, undo: bool, force: bool) -> str:
         if snapshot.step
         else "the check"
     )
-    return (
-        f"Restored {weights:,} trainable tensor{'s' * (weights != 1)} and the training state as "
-        f"they were before {check}; restore(undo=True) takes it back."
-        + ("" if healthy else " They held NaN or inf even then: rebuild or reload the model.")
+    return f"Restored {_describe(living)} before {check}; restore(undo=True) takes it back." + (
+        "" if healthy else " They held NaN or inf even then: rebuild or reload the model."
     )
+
+
+def _describe(living: list[tuple[Any, Entry]]) -> str:
+    things = [entry.part.title(owner) for owner, entry in living if isinstance(entry.part, Named)]
+    if others := [entry.part for _, entry in living if not isinstance(entry.part, Named)]:
+        weights = sum(part.role is Role.WEIGHT for part in others)
+        things += [counted(weights, "trainable tensor"), "the training state"]
+    return f"{listed(things, len(things))} as {'they were' if things[1:] else 'it was'}"
