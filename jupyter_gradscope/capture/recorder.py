@@ -95,6 +95,10 @@ class Recorder:
         #: While this is true a halt is `held` until `release`: other ranks must stop with this one.
         self.holding = False
         self.held: Halt | None = None
+        #: While this is true nothing is recorded, as in the capture of a CUDA graph.
+        self.paused = False
+        #: Whether this other thread works for the user's, which waits for it.
+        self.is_deputy: Callable[[], bool] = lambda: False
         #: The first fault of ours, after which nothing more is recorded.
         self.fault: Exception | None = None
         #: Whether to record ops. Where it is false, back ends only report empty gradient calls
@@ -119,11 +123,11 @@ class Recorder:
     @property
     def live(self) -> bool:
         """False after the check or a fault of ours, in a forked worker, and while we examine."""
-        return self._open and not self._examining and self._process == os.getpid()
+        return self._open and not (self._examining or self.paused) and self._process == os.getpid()
 
     @property
     def in_users_thread(self) -> bool:
-        return threading.get_ident() == self._thread
+        return threading.get_ident() == self._thread or self.is_deputy()
 
     @property
     def snapshot_due(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from .sites import is_users
+from .sites import STAND_IN, is_users
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -26,6 +26,16 @@ def users_variables(frame: FrameType | None) -> list[tuple[str, Any]]:
             found += [*_locals_of(frame), *frame.f_globals.items()]
         frame = frame.f_back
     return [(name, thing) for name, thing in found if not name.startswith("_") and name != "self"]
+
+
+def local_name_of(thing: object, frame: FrameType | None) -> str | None:
+    """The variable of the user's innermost function that holds `thing`. It is quick to find."""
+    while frame and (frame.f_code.co_name == STAND_IN or not is_users(frame.f_code.co_filename)):
+        frame = frame.f_back
+    if frame is None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return None
+    found = (name for name, held in _locals_of(frame) if held is thing)
+    return next((name for name in found if not name.startswith("_") and name != "self"), None)
 
 
 def _locals_of(frame: FrameType) -> list[tuple[str, Any]]:

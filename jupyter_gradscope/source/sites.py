@@ -7,6 +7,7 @@ import itertools
 import os
 import site
 import sysconfig
+import threading
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -95,11 +96,15 @@ class Sites:
         self._by_frames: dict[tuple[int, ...], Site] = {}
         self._by_spans: dict[tuple[tuple[Span, ...], Span | None], Site] = {}
         self._code: list[CodeType] = []  # kept alive because the keys hold their ids
+        #: A thread and its frame that wait for other threads, whose stacks go on from there.
+        self.waiting: tuple[int, FrameType] | None = None
 
     def of(self, frame: FrameType | None) -> Site:
         """The site of the call that `frame` is making."""
         frames: list[FrameType] = []
         key: list[int] = []
+        waiting = self.waiting
+        beneath = waiting[1] if waiting and waiting[0] != threading.get_ident() else None
         while frame is not None:
             code = frame.f_code
             filename = code.co_filename
@@ -110,6 +115,8 @@ class Sites:
             elif code.co_name == "run_code" and ("IPython" in filename or is_own(filename)):
                 break  # what lies beyond only started the cell or the script
             frame = frame.f_back
+            if frame is None:
+                frame, beneath = beneath, None
         found = self._by_frames.get(tuple(key))
         if found is None:
             self._code += (frame.f_code for frame in frames)

@@ -309,14 +309,6 @@ def test_a_missing_private_api_costs_one_warning(monkeypatch):
     assert len(caught) == 1 and w.grad.item() == 2
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda():
-    w = torch.zeros(3, device="cuda", requires_grad=True)
-    with jupyter_gradscope.check() as report:
-        w.square().sum().sqrt().backward()
-    assert report.findings[0].op == "sqrt"
-
-
 def test_a_long_evaluation_does_not_push_out_the_last_step(monkeypatch):
     monkeypatch.setattr(capture.recorder, "MAX_UNTRACKED_OPS", 5)
     w, b = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)

@@ -13,6 +13,7 @@ from ..patches import Around, surround
 from ..recorder import Recorder
 from . import internals
 from .backward import Backward
+from .cuda_graphs import watch_cuda_graphs
 from .custom import watch_custom_functions
 from .forward import ForwardMode
 from .graph import Marks
@@ -41,6 +42,7 @@ def attach(recorder: Recorder, undo: ExitStack) -> None:
 
     undo.callback(values.clear)
     undo.callback(internals.remove_mode, mode)
+    watch_cuda_graphs(recorder, undo)
     backward.watch(undo)
     updates.watch(undo)
     watch_custom_functions(recorder, mode, undo)

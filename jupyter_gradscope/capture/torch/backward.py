@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ...trace import BackwardOp, Gradient, Op, Pass, Value
 from ..patches import hide_own_frames, patch
@@ -22,6 +24,13 @@ from .internals import Node
 from .values import Values
 
 Gradients = Sequence[Tensor | None]
+#: Their backward passes on the very numbers that it got, which need no second probe.
+_SAME_GRADIENT = {"reshape", "transpose"}
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()
 
 
 class Backward:
@@ -67,6 +76,8 @@ class Backward:
             return result
 
         patch(undo, *internals.RUN_BACKWARD, run_backward)
+        # An accelerator's nodes run on a thread of their own, checkpoints and custom rules too.
+        self._recorder.is_deputy = lambda: self._call is not None and internals.in_backward()
 
     def _guarded(self, action: Any, *args: Any) -> None:
         if self._recorder.live:
@@ -81,6 +92,7 @@ class Backward:
             site = recorder.sites.of(sys._getframe())
             self._call = Pass(site, scale=self.scale, final=not keep_graph)
             hooks.callback(self._forget)
+            recorder.sites.waiting = threading.get_ident(), sys._getframe(2)
             if recorder.tracing:
                 self._call.roots = [self._values.read(x) for x in roots if isinstance(x, Tensor)]
         if not recorder.tracing:
@@ -91,20 +103,19 @@ class Backward:
         edges = [graph.edge_of(x) if isinstance(x, Tensor) else (x.node, 0) for x in roots]
         nodes = graph.nodes_below([edge[0] for edge in edges if isinstance(edge, tuple)])
         self._mark_unseen([n for n in nodes if not isinstance(n, internals.AccumulateGrad)])
+        handles: list[RemovableHandle] = []
+        hooks.callback(_remove, handles)
         for node in nodes:
             if isinstance(node, internals.AccumulateGrad):
                 leaf = node.variable
                 known = self._values.find(leaf)
                 if nested and known and known.producer and known.producer.name == "identity":
                     continue  # a checkpoint's own copy of its input
-                handle = node.register_prehook(
-                    functools.partial(self._guarded, self._reach_leaf, leaf)
-                )
-            else:
-                mark = self._marks.of(node)
+                hook = functools.partial(self._guarded, self._reach_leaf, leaf)
+                handles.append(node.register_prehook(hook))
+            elif (mark := self._marks.of(node)) and (mark.entries or mark.exits or create_graph):
                 hook = functools.partial(self._guarded, self._pass_node, mark, create_graph)
-                handle = node.register_hook(hook)
-            hooks.callback(handle.remove)
+                handles.append(node.register_hook(hook))
         for edge in edges:
             if isinstance(edge, Tensor):  # a loss that is itself a leaf
                 self._call.gradients.append(Gradient(self._values.read(edge), Value.of_number(1)))
@@ -112,7 +123,7 @@ class Backward:
     def _forget(self) -> None:
         if self._call and self._call.final:
             self.scale = None
-        self._call = None
+        self._call = self._recorder.sites.waiting = None
         self._ops.clear()
 
     def _end(self, args: tuple[Any, ...], result: Gradients | None) -> None:
@@ -137,13 +148,18 @@ class Backward:
     def _add_result(self, target: Tensor, gradient: Tensor | None) -> None:
         assert self._call is not None
         value = self._gradient(gradient)
-        if value and value.held and gradient is not None:
-            measure.probe_norm(value, internals.unwrap(gradient).detach())
+        if value and isinstance(held := value.held, HeldTensor) and gradient is not None:
+            alias = held.intact()
+            measure.probe_norm(
+                value, internals.unwrap(gradient).detach() if alias is None else alias
+            )
             self._values.preserve(value, state=True)  # it becomes `.grad`, and is clipped or zeroed
         self._call.gradients.append(Gradient(self._values.read(target), value))
 
-    def _gradient(self, tensor: Tensor | None) -> Value | None:
-        return None if tensor is None else self._values.find(tensor) or self._values.add(tensor)
+    def _gradient(self, tensor: Tensor | None, same_as: Value | None = None) -> Value | None:
+        if tensor is None:
+            return None
+        return self._values.find(tensor) or self._values.add(tensor, same_as=same_as)
 
     def _pass_node(
         self, mark: graph.Mark, create_graph: bool, sent: Gradients, got: Gradients
@@ -157,6 +173,8 @@ class Backward:
             self._call.ops.append(backward)
         for index, position in mark.entries.items():
             backward.incoming[position] = self._gradient(got[index])
+        plain = op.name in _SAME_GRADIENT and mark.entries and op.inputs and not op.custom
+        behind = backward.incoming[0] if plain else None
         for index, position in mark.exits.items():
             if position >= len(backward.outgoing) or (tensor := sent[index]) is None:
                 continue
@@ -164,7 +182,8 @@ class Backward:
             other = earlier.intact() if isinstance(earlier, HeldTensor) else None
             if other is not None and not internals.is_wrapped(tensor):
                 tensor = tensor.detach() + other  # an operand that the call used twice
-            backward.outgoing[position] = self._gradient(tensor)
+                behind = None
+            backward.outgoing[position] = self._gradient(tensor, behind)
         received = [(backward.incoming[at], got[index]) for index, at in mark.entries.items()]
         self._values.keep_if_spoiled(backward.outgoing, received)
         if create_graph:

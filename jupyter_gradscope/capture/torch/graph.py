@@ -6,7 +6,7 @@ as long as the graph and keep none of it alive.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -59,12 +59,22 @@ class Marks:
         """Mark the nodes, numbered from `first_node`, between an op's results and its operands."""
         marks: dict[Node, Mark] = {}
         pending = []
+        operands: dict[object, list[int]] = {}
+        # Each thread numbers its own nodes, so an older node may have a higher number.
+        older = set()
+        for position, edge in enumerate(edges):
+            if isinstance(edge, tuple):
+                older.add(edge[0])
+            if edge is not None:
+                operands.setdefault(edge if isinstance(edge, tuple) else id(edge), []).append(
+                    position
+                )
 
         def visit(node: Node) -> Mark | None:
             if node not in marks:
-                if isinstance(node, internals.AccumulateGrad):
+                if isinstance(node, internals.AccumulateGrad) or node in older:
                     return None
-                if internals.node_number(node) < first_node:
+                if internals.node_number(node) < first_node or self.of(node):
                     return None
                 marks[node] = self.put(node, op)
                 pending.append(node)
@@ -79,10 +89,12 @@ class Marks:
             exits = marks[node].exits
             for index, (following, number) in enumerate(node.next_functions):
                 if following is not None and visit(following) is None:
-                    positions = list(_operands_at(following, number, edges))
-                    unused = [p for p in positions if p not in exits.values()]
+                    positions = operands.get((following, number)) or operands.get(
+                        _leaf_at(following)
+                    )
                     if positions:  # `x * x` has one edge for two operands
-                        exits[index] = (unused or positions)[0]
+                        unused = (p for p in positions if p not in exits.values())
+                        exits[index] = next(unused, positions[0]) if positions[1:] else positions[0]
 
     def mark_refreshed_view(self, op: Op, tensor: Tensor) -> None:
         """A view gets a new node once its base has been written."""
@@ -93,13 +105,11 @@ class Marks:
             mark.exits[0] = 1
 
 
-def _operands_at(node: Node, number: int, edges: Sequence[Edge]) -> Iterator[int]:
+def _leaf_at(node: Node) -> int | None:
+    """The id of the leaf whose gradient this node takes."""
     # Autocast casts a weight once and then reuses the cast, which hides the weight.
     behind = node.next_functions[0][0] if type(node).__name__ == "ToCopyBackward0" else node
-    leaf = behind.variable if isinstance(behind, internals.AccumulateGrad) else None
-    for position, edge in enumerate(edges):
-        if edge == (node, number) if isinstance(edge, tuple) else edge is leaf is not None:
-            yield position
+    return id(behind.variable) if isinstance(behind, internals.AccumulateGrad) else None
 
 
 def nodes_below(roots: Sequence[Node]) -> list[Node]:

@@ -52,6 +52,16 @@ def node_number(node: Node) -> int:
     return int(node._sequence_nr())
 
 
+def in_backward() -> bool:
+    """Whether this thread is running a node of a backward pass."""
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Of dense tensors; in a few kernels where they are of one dtype and on one accelerator."""
+    return list(torch._foreach_norm(tensors))
+
+
 def version(tensor: Tensor) -> int:
     """Counts the writes to a tensor and its views."""
     return 0 if tensor.is_inference() else tensor._version

@@ -66,18 +66,10 @@ def _distinct(tensor: Tensor) -> Tensor:
 
 def probe(value: Value, tensor: Tensor) -> None:
     """Have the value's extremes set by the time that they are asked for."""
-    tensor = _distinct(tensor)
+    if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_complex():
+        tensor = _distinct(tensor)
     if tensor.numel():
         readback.ledger_for(tensor).extremes(value, tensor)
-
-
-def extremes(tensor: Tensor) -> tuple[float, float]:
-    """Read at once, which makes an accelerator wait."""
-    tensor = _distinct(tensor)
-    if not tensor.numel():
-        return 0.0, 0.0
-    low, high = torch.aminmax(tensor)
-    return low.item(), high.item()
 
 
 def summed_in(tensor: Tensor) -> torch.dtype:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ...trace import Change, Value
@@ -41,6 +42,7 @@ class Updates(Stepping):
 
     def _record(self, optimizer: Optimizer, skipped: bool) -> None:
         update, values = self._describe(optimizer, skipped), self._values
+        states: list[tuple[Change, str, Tensor]] = []
         for parameter in trained_by(optimizer) if self._recorder.tracing and not skipped else ():
             variable = self._variables.known(parameter)
             if variable is None:
@@ -51,10 +53,13 @@ class Updates(Stepping):
                 fresh = known is None or known.producer is None
                 change.gradient = values.measure(gradient, shared=True) if fresh else known
                 change.after = values.written(parameter)
-                change.state = {
-                    name: values.measure(tensor, shared=True)
-                    for name, tensor in state_of(optimizer, parameter).items()
-                }
+                states += ((change, *item) for item in state_of(optimizer, parameter).items())
             update.changes.append(change)
+        measured = values.bound([tensor for *_, tensor in states])
+        for (change, name, _), value in zip(states, measured, strict=True):
+            change.state[name] = value
         self._before = {}
         self._recorder.add_update(update)
+        for change in update.changes:
+            if change.gradient:
+                values.let_go(change.gradient)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ...source import Site, name_of
-from ...trace import Op, Value
+from ...source.scopes import local_name_of
+from ...trace import LIMITS, Op, Value
 from ..recorder import Recorder
 from . import graph, internals, measure, readback
 from .engine import engine_for
@@ -82,13 +83,12 @@ class Values:
     def add(self, tensor: Tensor, *, same_as: Value | None = None, shared: bool = False) -> Value:
         """Measure a tensor. `shared` memory is held by others anyway and costs no budget."""
         value = self.measure(tensor, same_as=same_as, shared=shared)
-        key, entries = id(tensor), self._entries
-        entries[key] = _Entry(
-            weakref.ref(tensor, lambda _: entries.pop(key, None)),
-            value,
-            internals.version(tensor),
-            self._recorder.segment_number,
-        )
+        key, version, segment = id(tensor), internals.version(tensor), self._segment
+        if entry := self._entries.get(key):
+            entry.value, entry.version, entry.segment = value, version, segment
+        else:
+            forget = functools.partial(self._entries.pop, key)
+            self._entries[key] = _Entry(weakref.ref(tensor, forget), value, version, segment)
         return value
 
     def measure(
@@ -97,8 +97,9 @@ class Values:
         """A value for a tensor's present content, without remembering the tensor."""
         recorder = self._recorder
         self._roll_over()
-        plain = internals.unwrap(tensor)
-        tracked = internals.unbatch(tensor).requires_grad
+        plain, tracked = tensor, tensor.requires_grad
+        if internals.is_wrapped(tensor):
+            plain, tracked = internals.unwrap(tensor), internals.unbatch(tensor).requires_grad
         dtype = measure.DTYPE_NAMES[plain.dtype]
         if kind := measure.why_unreadable(plain):
             recorder.add_blind_spot(f"The numbers in {kind} tensors cannot be read.")
@@ -107,7 +108,7 @@ class Values:
         value = Value(tuple(alias.shape), dtype, tracked=tracked)
         if same_as is not None:
             readback.ledger_for(alias).copy(value, same_as)
-        elif value.floating:
+        elif dtype in LIMITS:
             measure.probe(value, alias)
         held = value.held = HeldTensor(alias)
         if not (shared or recorder.reserve(size := _size_of(alias))):
@@ -116,6 +117,29 @@ class Values:
         elif alias.layout is torch.strided:
             self._by_address[alias.data_ptr()] = value
         return value
+
+    def bound(self, tensors: list[Tensor]) -> list[Value]:
+        """Cheap values for an optimizer's state, with one bound in place of their extremes.
+
+        It reads back what is unread. Where the bound is not finite, each is measured after all.
+        """
+        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for tensor in tensors:
+            plain = type(tensor) is Tensor and not (tensor.is_meta or internals.is_wrapped(tensor))
+            if plain and tensor.layout is torch.strided:
+                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+        bounded = []
+        for (_, dtype), group in groups.items():
+            if dtype.is_floating_point and (name := measure.DTYPE_NAMES[dtype]) in LIMITS:
+                bounded.append((bound := Value((), name), group))
+                measure.probe(bound, torch.stack(internals.norms(group)).detach())
+        found = {
+            id(t): Value(tuple(t.shape), b.dtype, -b.high, b.high, held=HeldTensor(t))
+            for b, group in bounded
+            if b.finite
+            for t in group
+        }
+        return [found.get(id(tensor)) or self.measure(tensor, shared=True) for tensor in tensors]
 
     def _keep_if_suspect(self, value: Value, held: HeldTensor) -> None:
         tensor = held.intact() if held.waiting else None
@@ -172,13 +196,16 @@ class Values:
             if readback.is_unread(value):
                 readback.ledger_for(tensor).when_read(lambda: held.summarise(value, False))
 
+    def let_go(self, value: Value) -> None:
+        """Give up a large gradient that was applied, which clearing it is meant to free."""
+        if value.size > _COPIED_STATE and value.producer is None:
+            value.held = None
+
     def written(self, tensor: Tensor) -> Value:
         """The new value of a tensor that was written in place."""
-        owner = self._entries[id(tensor)].owner if id(tensor) in self._entries else None
         variable = self._variables.known(tensor)
         value = self.add(tensor, shared=variable is not None)
         value.variable = variable
-        self._entries[id(tensor)].owner = owner
         self._last_write[id(internals.base_of(tensor))] = value
         return value
 
@@ -211,20 +238,20 @@ class Values:
         value.variable = variable
         if source is not None:  # `Parameter(x)`, `Variable(x)`, `from_numpy(x.numpy())`
             self._add_implied_op("rewrap", tensor, (source,), value)
-        elif variable is None and isinstance(held := value.held, HeldTensor) and value.floating:
-            self._name_if_spoiled(value, held, tensor)
+        elif variable is None and value.floating:
+            self._name_if_spoiled(value, tensor)
         return value
 
-    def _name_if_spoiled(self, value: Value, held: HeldTensor, tensor: Tensor) -> None:
-        data = weakref.ref(tensor)
+    def _name_if_spoiled(self, value: Value, tensor: Tensor) -> None:
+        # A function's own name for it may be gone by the time that the probe is read.
+        local, data = local_name_of(tensor, sys._getframe()), weakref.ref(tensor)
 
         def name() -> None:
-            if not value.finite and (tensor := data()) is not None:
-                value.name = name_of(tensor, sys._getframe())
+            if not value.finite:
+                alive = data()
+                value.name = local or (None if alive is None else name_of(alive, sys._getframe()))
 
-        if (alias := held.tensor) is not None:
-            # Its size makes the CPU read at once, while a function's own name for it is there.
-            readback.ledger_for(alias).when_read(name, _size_of(alias))
+        readback.ledger_for(tensor).when_read(name)
 
     def _sharing_memory_with(self, tensor: Tensor) -> Value | None:
         self._roll_over()
@@ -243,12 +270,14 @@ class Values:
     def _carry_over(self, tensor: Tensor, entry: _Entry) -> Value:
         old = entry.value
         if old.producer is None or old.variable:
-            owner = entry.owner
-            value = self.add(tensor, same_as=old, shared=True)
+            if isinstance(old.held, HeldTensor) and (alias := old.held.intact()) is not None:
+                # They share the grip, so that one copy before a write serves both.
+                value = Value(old.shape, old.dtype, tracked=tensor.requires_grad, held=old.held)
+                readback.ledger_for(alias).copy(value, old)
+                entry.value, entry.segment = value, self._recorder.segment_number
+            else:
+                value = self.add(tensor, same_as=old, shared=True)
             value.variable, value.name = old.variable, old.name
-            if isinstance(old.held, HeldTensor) and old.held.intact() is not None:
-                value.held = old.held  # so that one copy before a write serves both
-            self._entries[id(tensor)].owner = owner
             return value
         if old.held is None:
             old.held = self.measure(tensor, same_as=old, shared=True).held

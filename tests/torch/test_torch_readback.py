@@ -1,0 +1,152 @@
+"""What an accelerator needs, tested on the CPU: few read-backs, and a backward thread."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import jupyter_gradscope
+from jupyter_gradscope.capture import recorder
+from jupyter_gradscope.source import is_own
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.fixture
+def readbacks(monkeypatch):
+    """Every call by which the package brings a tensor's numbers to the host."""
+    calls = []
+
+    def counting(name, original):
+        def method(*args, **kwargs):
+            if is_own(sys._getframe(1).f_code.co_filename):
+                calls.append(name)
+            return original(*args, **kwargs)
+
+        return method
+
+    for name in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"):
+        monkeypatch.setattr(torch.Tensor, name, counting(name, getattr(torch.Tensor, name)))
+    return calls
+
+
+@pytest.fixture
+def like_an_accelerator(monkeypatch):
+    """No tensor fits the budget, and all may wait for their probes."""
+    from jupyter_gradscope.capture.torch.readback import Ledger
+
+    monkeypatch.setattr(recorder, "PROBE_BUDGET", 0)
+    monkeypatch.setattr(Ledger, "_room_to_wait", lambda _: 2**30)
+
+
+def readbacks_in_each_step(calls, depth):
+    layers = (x for _ in range(depth) for x in (nn.Linear(80, 80), nn.LayerNorm(80), nn.ReLU(True)))
+    model, x, counts = nn.Sequential(*layers), torch.randn(64, 80), []
+    optimizer = torch.optim.Adam(model.parameters())
+    with jupyter_gradscope.check() as report:
+        for _ in range(20):
+            calls.clear()
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            counts.append(len(calls))
+    assert report.ok
+    return counts[1:]
+
+
+@pytest.mark.parametrize("beyond_the_budget", [False, True])
+def test_read_backs_do_not_grow_with_the_ops(readbacks, request, beyond_the_budget):
+    if beyond_the_budget:
+        request.getfixturevalue("like_an_accelerator")
+    shallow, deep = (readbacks_in_each_step(readbacks, depth) for depth in (1, 6))
+    assert shallow == deep
+    # One after the gradient call, one after the update, and one for a snapshot's samples.
+    assert set(deep) == {2, 3}
+
+
+@pytest.mark.usefixtures("like_an_accelerator")
+def test_a_tensor_that_waited_keeps_its_exact_counts_and_its_fix(notebook):
+    report = notebook.check("""
+        import torch
+        w = torch.arange(-3.0, 9000.0, requires_grad=True)
+        scores = 1 * w
+        lifted = torch.log(torch.sigmoid(50 * scores))
+        lifted.mul_(2)
+        lifted.sum().backward()
+    """)
+    (finding,) = report.findings
+    assert finding.op == "log" and "2 of 9,003" in finding.explanation
+    assert report.tensors["w"].gradient.nan == 2
+    assert finding.fixes[0].verified
+
+
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e25])
+def test_norms_survive_the_range_of_their_squares(size):
+    w = torch.ones(10_000, requires_grad=True)
+    with jupyter_gradscope.check() as report:
+        (size * w).sum().backward()
+    assert report.tensors["w"].gradient.norm == pytest.approx(100 * size, rel=1e-4, abs=0)
+
+
+def test_a_tensor_that_was_looked_at_can_still_be_resized():
+    w = torch.zeros(3, requires_grad=True)
+    x = torch.zeros(3)
+    with jupyter_gradscope.check() as report:
+        (w / x).sum().backward()
+    assert not report.ok and x.resize_(100).numel() == 100
+
+
+@pytest.fixture
+def backward_thread(monkeypatch):
+    """Runs gradient calls as for an accelerator: elsewhere, with the caller's modes."""
+    run = torch.autograd._engine_run_backward
+
+    def with_modes(modes, args, kwargs):
+        for mode in modes:
+            mode.__enter__()
+        try:
+            return run(*args, **kwargs)
+        finally:
+            for mode in modes:
+                mode.__exit__(None, None, None)
+
+    def elsewhere(*args, **kwargs):
+        if torch._C._current_graph_task_id() != -1:
+            return run(*args, **kwargs)
+        modes = torch.overrides._get_current_function_mode_stack()
+        return thread.submit(with_modes, modes, args, kwargs).result()
+
+    with ThreadPoolExecutor(1) as thread:
+        monkeypatch.setattr(torch.autograd, "_engine_run_backward", elsewhere)
+        yield
+
+
+@pytest.mark.usefixtures("backward_thread")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_is_seen_from_the_backward_thread(notebook, reentrant):
+    report = notebook.check(f"""
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        class Length(torch.nn.Module):
+            def forward(self, x):
+                return x.square().sum().sqrt()
+        model = torch.nn.Sequential(torch.nn.ReLU(), Length())
+        w = torch.zeros(3, requires_grad=True)
+        checkpoint(model, 2 * w, use_reentrant={reentrant}).backward()
+    """)
+    (finding,) = report.findings
+    assert (finding.op, finding._detail.scope) == ("sqrt", "model.1")
+    assert "checkpoint(model" in finding._detail.callers[-1].source
+    assert not report.blind_spots
+
+
+@pytest.mark.usefixtures("backward_thread")
+def test_a_second_derivative_is_traced_across_the_threads():
+    w, x = torch.zeros(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    with jupyter_gradscope.check() as report:
+        (slope,) = torch.autograd.grad((w * x).tanh().sum(), x, create_graph=True)
+        slope.square().sum().sqrt().backward()
+    assert [finding.op for finding in report.findings] == ["sqrt"]
+    assert not report.blind_spots
