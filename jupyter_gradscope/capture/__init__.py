@@ -17,7 +17,7 @@ from .recorder import Recorder
 
 __all__ = ["Recorder", "attach"]
 
-FRAMEWORKS = ("torch", "tensorflow")
+FRAMEWORKS = ("torch", "tensorflow", "jax")
 
 
 def attach(recorder: Recorder, undo: ExitStack) -> None:

@@ -115,6 +115,8 @@ class Op:
     error: str | None = None
     #: Which replica ran it, where one process runs several.
     replica: int | None = None
+    #: The iteration of each compiled loop that it ran in, outermost first.
+    iterations: tuple[int, ...] = ()
 
     def produce(self, outputs: tuple[Value, ...]) -> Op:
         self.outputs = outputs

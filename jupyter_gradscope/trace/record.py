@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ..source import Site
-from .graph import Variable
-from .history import Course
+from .graph import Op, Variable
+from .history import Course, Round
 from .retention import drop_edges, drop_numbers
 from .segments import Moment, Pass, Segment
 
@@ -75,6 +76,16 @@ class Trace:
         if now and earlier and now.isdisjoint(earlier):
             course.finish()
             self.courses[replace(call.site)] = self.courses.pop(call.site)
+
+    def fill_in(self, light: Pass, ops: Sequence[Op], full: Pass) -> None:
+        """Put a replay in the place of a light call, if that is still the latest at its site."""
+        for course in self.courses.values():
+            segment, call, point = course.recent[-1]
+            if call is light:
+                segment.ops += ops
+                segment.passes[segment.passes.index(light)] = full
+                course.recent[-1] = Round(segment, full, point)
+                self.op_count += len(ops)
 
     def pin(self) -> None:
         """Keep full statistics of the steps around this one."""

@@ -1,0 +1,215 @@
+"""Every private API of JAX that this back end uses."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import CodeType
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import api as _api
+from jax._src import api_util as _api_util
+from jax._src import core as _core
+from jax._src import dispatch as _dispatch
+from jax._src import dtypes as _dtypes
+from jax._src import pjit as _pjit
+from jax._src import sharding_impls as _shardings
+from jax._src import source_info_util as _sources
+from jax._src import stages as _stages
+from jax._src import traceback_util as _tracebacks
+from jax._src.interpreters import ad as _ad
+from jax._src.interpreters import batching as _batching
+from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters import partial_eval as _partial_eval
+from jax._src.lib import _jax
+
+core: Any = _core
+jit_p: Any = _pjit.jit_p
+#: An array, a tracer, or a NumPy array or Python number that JAX takes for one.
+Tensor = Any
+#: A code object and the offset of the instruction that it is at.
+Frame = tuple[CodeType, int]
+
+FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+# JAX then leaves our frames out of tracebacks and error messages, as it does its own.
+_tracebacks.register_exclusion(os.path.dirname(__file__))
+_sources.register_exclusion(os.path.dirname(__file__) + os.sep)
+
+# Where the hooks go: an owner and the name of its attribute.
+JIT_CALL = _pjit, "_run_python_pjit"
+JIT_TRACE = _pjit, "_infer_params"
+BODY_TRACE = _partial_eval, "trace_to_jaxpr"
+EVALUATION = _core.EvalTrace, "process_primitive"
+LINEARIZATION = _ad, "linearize"
+PULLBACK = _api, "_vjp3_bwd"
+COMPILED_CALL = _stages.Compiled, "__call__"
+
+#: JAX rewords these in the function that `JIT_CALL` names.
+REWORDED_ERRORS = (
+    _stages.DeviceAssignmentMismatchError,
+    _dtypes.InvalidInputException,
+    _api_util.InternalFloatingPointError,
+)
+#: The functions in which the tracing of a jaxpr begins.
+TRACERS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
+
+
+def leave_fast_paths() -> None:
+    """Make each jitted function come through Python again. Nothing is traced or compiled anew."""
+    _jax.PjitFunctionCache.clear_all()
+
+
+def wraps_a_primitive(function: object) -> bool:
+    return getattr(function, "_apply_primitive", False) is True
+
+
+def call_jit(traced: Any, arguments: Sequence[Tensor]) -> tuple[Any, ...]:
+    """What `JIT_CALL` returns, by way of `EVALUATION` and with no fast path for the next call."""
+    for argument in arguments:
+        _dispatch.check_arg(argument)
+    flat = jit_p.bind(*arguments, **traced.params)
+    results = traced.out_tree.unflatten(flat)
+    return results, flat, traced.out_tree, arguments, traced.params["jaxpr"], None, None, []
+
+
+def without_donation(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {**params, "donated_invars": (False,) * len(params["donated_invars"])}
+
+
+def jit_options(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments for `jax.jit` that place a function that gives one more result as `params` do."""
+
+    def given(shardings: Sequence[Any]) -> list[Any]:
+        return [None if isinstance(s, _shardings.UnspecifiedValue) else s for s in shardings]
+
+    options: dict[str, Any] = {"compiler_options": dict(params["compiler_options_kvs"]) or None}
+    if any(inputs := given(params["in_shardings"])):
+        options["in_shardings"] = tuple(inputs)
+    if any(outputs := given(params["out_shardings"])):
+        options["out_shardings"] = (outputs, None)
+    return options
+
+
+def bind(primitive: Any, operands: Sequence[Tensor], params: Mapping[str, Any]) -> list[Tensor]:
+    """Apply a primitive with the parameters that its equation has."""
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def define_primitive(
+    name: str,
+    *,
+    evaluate: Callable[..., Any],
+    types: Callable[..., Any],
+    batch: Callable[..., Any],
+    lower: Callable[..., Any] | None = None,
+    jvp: Callable[..., Any] | None = None,
+    transpose: Callable[..., Any] | None = None,
+) -> Any:
+    """A primitive with several results. `batch` gets the axis, the operands and their axes."""
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(evaluate)
+    primitive.def_abstract_eval(types)
+    _batching.fancy_primitive_batchers[primitive] = batch
+    if lower:
+        _mlir.register_lowering(primitive, lower, cacheable=False)
+    if jvp:
+        _ad.primitive_jvps[primitive] = jvp
+    if transpose:
+        _ad.primitive_transposes[primitive] = transpose
+    return primitive
+
+
+def is_zero(cotangent: object) -> bool:
+    return isinstance(cotangent, _ad.Zero)
+
+
+def as_array(cotangent: Any) -> Tensor:
+    return _ad.instantiate_zeros(cotangent)
+
+
+def is_dead(thing: object) -> bool:
+    """Whether it is a tracer whose transformation is over."""
+    return isinstance(thing, core.Tracer) and not thing._trace.is_valid()
+
+
+def is_differentiated_by(trace: Any, thing: object) -> bool:
+    return isinstance(thing, _ad.LinearizeTracer) and thing._trace.tag is trace.tag
+
+
+def current_trace() -> Any:
+    return core.trace_ctx.trace
+
+
+def is_staging() -> bool:
+    """Whether what is computed now goes into a jaxpr, to be compiled."""
+    trace = current_trace()
+    while trace is not None and not isinstance(trace, _partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def differentiated_arguments() -> tuple[Any, ...]:
+    """The trees that the running `jax.vjp` was given, before JAX built them anew."""
+    frame: Any = sys._getframe()
+    while frame and not (frame.f_code.co_name == "vjp" and frame.f_globals is vars(_api)):
+        frame = frame.f_back
+    return tuple(frame.f_locals["primals"]) if frame else ()
+
+
+def forget_results(functions: Sequence[Any]) -> None:
+    """Let JAX's wrapped functions, which note the shape of their result once, be called again."""
+    for function in functions:
+        for store in filter(None, function.stores):
+            store.reset()
+
+
+def source_here() -> Any:
+    return _sources.current()
+
+
+def source_context(source: Any) -> AbstractContextManager[None]:
+    return _sources.user_context(source.traceback, name_stack=source.name_stack)
+
+
+def frames_of(source: Any) -> Iterator[Frame]:
+    """Innermost first."""
+    codes, offsets = source.traceback.raw_frames() if source.traceback else ((), ())
+    return zip(codes, offsets, strict=True)
+
+
+def scopes_of(source: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in source.name_stack.stack if isinstance(each, _sources.Scope))
+
+
+def transforms_of(source: Any) -> frozenset[str]:
+    """Such as `vmap`, `jvp` and `transpose`."""
+    stack = source.name_stack.stack
+    return frozenset(each.name for each in stack if isinstance(each, _sources.Transform))
+
+
+def inner_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
+    return iter(core.jaxprs_in_params(params))
+
+
+def parts_of(jaxpr: Any) -> tuple[Any, Sequence[Tensor]]:
+    """The open jaxpr and its constants."""
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else (jaxpr, ())
+
+
+def custom_rule(params: Mapping[str, Any]) -> Any:
+    """The jaxpr of a `custom_jvp` rule, from primals and all tangents, and the zeros it gives."""
+    count = len(params["call_jaxpr"].in_avals) - params["num_consts"]
+    jaxpr, constants, zeros = params["jvp_jaxpr_fun"].call_wrapped(*[False] * count)
+    return core.ClosedJaxpr(jaxpr, constants), zeros
+
+
+def is_inexact(aval: Any) -> bool:
+    """Whether it is the type of an array of real or complex numbers."""
+    return isinstance(aval, core.ShapedArray) and _dtypes.issubdtype(aval.dtype, np.inexact)

@@ -1,0 +1,159 @@
+"""Records each gradient call: lightly as a rule, and op by op where that is worth a replay."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ...source import Site
+from ...trace import Gradient, Op, Pass, Value
+from ..recorder import Recorder
+from . import internals, light, values
+from .frames import Locator
+from .internals import Tensor
+from .journal import Call, Journal, Review
+from .light import Outcome
+from .lineage import Model
+from .program import Equation
+from .replay import Lost
+
+#: A call with more ops than this gets a snapshot only each time that its count has doubled.
+_MANY_OPS = 2_000
+#: The call sites whose latest arguments are kept, so that the run's last step is seen in full.
+_MAX_KEPT = 3
+_NOT_REPRODUCED = "op by op its numbers are finite, so the fault lies in how XLA has fused them"
+
+
+class _Kept(NamedTuple):
+    light: Pass
+    call: Call
+    marker: Equation
+
+
+class Passes:
+    def __init__(self, recorder: Recorder, locator: Locator, journal: Journal) -> None:
+        self._recorder = recorder
+        self._locator = locator
+        self._journal = journal
+        self._kept: dict[Site, _Kept] = {}
+        self._op_counts: dict[Site, int] = {}
+
+    def add(
+        self, review: Review, call: Call, marker: Equation, model: Model, outcome: Outcome
+    ) -> Pass:
+        recorder, site = self._recorder, self._locator.site(marker.frames, call.caller)
+        if not recorder.tracing:
+            recorder.add_pass(empty := Pass(site))
+            return empty
+        found = _light_pass(site, marker, model, outcome)
+        # The NaN of spoiled weights is no news.
+        model.spoiled &= not _is_finite(found)
+        suspect = not model.spoiled and recorder.needs_detail(found)
+        if suspect:
+            self._fill_in(site)
+        self._kept.pop(site, None)
+        if suspect or self._is_due(site):
+            try:
+                found = self._in_full(review, call, marker, found, outcome)
+            except Lost as reason:
+                found.lost = str(reason) if suspect else ""
+                recorder.add_blind_spot(_not_replayed(reason))
+                self._op_counts[site] = _MANY_OPS + 1
+        if found.light and not recorder.light:
+            self._kept[site] = _Kept(found, call, marker)
+            if len(self._kept) > _MAX_KEPT:
+                self._fill_in(next(iter(self._kept)), replay=False)
+        recorder.add_pass(found)
+        return found
+
+    def finish(self) -> None:
+        """Only the end of a run shows that a gradient stays dead."""
+        for site in list(self._kept):
+            self._fill_in(site)
+
+    def _is_due(self, site: Site) -> bool:
+        if self._recorder.light:
+            return False
+        course = self._recorder.trace.courses.get(site)
+        if course is None:
+            return site not in self._op_counts
+        is_cheap = self._op_counts.get(site, 0) <= _MANY_OPS
+        return course.snapshot_due and (is_cheap or not course.count & (course.count - 1))
+
+    def _in_full(
+        self, review: Review, call: Call, marker: Equation, found: Pass, outcome: Outcome
+    ) -> Pass:
+        full, ops = review.replay(call).gradient_call(marker), review.take_ops()
+        self._op_counts[full.site] = len(ops)
+        was_finite = _is_finite(found) or all(map(values.is_finite, (*outcome[0], *outcome[1])))
+        if was_finite and not _is_finite(full):
+            raise Lost("op by op it gives NaN or inf, which XLA has simplified away")
+        if _is_finite(full) and not was_finite:
+            raise Lost(_NOT_REPRODUCED)
+        self._add_ops(ops)
+        return full
+
+    def _add_ops(self, ops: list[Op]) -> None:
+        for op in ops:
+            self._recorder.add_op(op)
+
+    def _fill_in(self, site: Site, replay: bool = True) -> None:
+        kept = self._kept.pop(site, None)
+        if kept is None or not replay or not _is_finite(kept.light):
+            return
+        review = Review(self._recorder, self._locator, self._journal)
+        try:
+            full = review.replay(kept.call).gradient_call(kept.marker)
+        except Lost as reason:
+            self._recorder.add_blind_spot(_not_replayed(reason))
+        else:
+            if _is_finite(full) and _same_loss(kept.light, full):
+                self._recorder.trace.fill_in(kept.light, review.take_ops(), full)
+        review.close()
+
+
+def _not_replayed(reason: Lost) -> str:
+    return f"Of one JAX step only the loss and the gradients' norms were seen: {reason}."
+
+
+def _light_pass(site: Site, marker: Equation, model: Model, outcome: Outcome) -> Pass:
+    derivation, parts = marker.derivation, marker.parts
+    assert derivation is not None
+    asked = [
+        n
+        for n, slot in enumerate(parts.targets)
+        if internals.is_inexact(slot.aval) and not derivation.frozen[n]
+    ]
+    norms = light.norms([outcome.gradients[n] for n in asked])
+    gradients = []
+    for n, norm in zip(asked, norms, strict=True):
+        aval = parts.targets[n].aval
+        target = Value(
+            aval.shape, values.dtype_name(aval), tracked=True, variable=model.variables[n]
+        )
+        gradients.append(
+            Gradient(target, values.of_norm(aval, norm) if derivation.fed[n] else None)
+        )
+    return Pass(site, [*map(_root, outcome.results)], gradients=gradients, light=True)
+
+
+def _root(result: Tensor) -> Value:
+    aval = internals.core.typeof(result)
+    value = Value(aval.shape, values.dtype_name(aval), tracked=True)
+    if value.floating and value.size:
+        numbers = np.real(values.on_host(result))  # type: ignore[arg-type]
+        value.low, value.high = float(numbers.min()), float(numbers.max())
+    return value
+
+
+def _is_finite(call: Pass) -> bool:
+    gradients = (gradient for _, gradient in call.gradients if gradient)
+    return all(value.finite for value in (*call.roots, *gradients))
+
+
+def _same_loss(one: Pass, other: Pass) -> bool:
+    """A NumPy array that was passed to the call may have been written to since."""
+    pairs = zip(one.roots, other.roots, strict=True)
+    return all(math.isclose(a.high, b.high, rel_tol=0.05, abs_tol=1e-5) for a, b in pairs)

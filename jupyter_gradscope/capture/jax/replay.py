@@ -1,0 +1,294 @@
+"""Runs a program again op by op, and differentiates op by op, to see what XLA does not show."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...source import Site
+from ...trace import BackwardOp, Gradient, Op, Pass, Value, Variable, vocabulary
+from ..recorder import MAX_SEGMENT_OPS, Recorder
+from . import internals, loops, values
+from .engine import ENGINE
+from .frames import Locator
+from .internals import Tensor
+from .program import Context, Equation, Program, Slot
+from .steps import Step, gather
+
+_NO_SLOPE = vocabulary.SHAPE_ONLY | {"detach"}
+_NOT_REPEATABLE = ("io_callback", "get", "swap", "new_ref", "freeze")
+
+
+class Lost(Exception):
+    """Why a step cannot be replayed, as a clause."""
+
+
+@dataclass(slots=True, eq=False)
+class Cell:
+    """An array with its entry in the trace."""
+
+    array: Tensor
+    value: Value
+
+
+class _Node(NamedTuple):
+    """An op that a gradient may pass through."""
+
+    op: Op
+    inputs: Sequence[Cell]
+    outputs: Sequence[Cell]
+    #: From the gradients of some outputs to those of the tracked inputs, by position.
+    pull_back: Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
+
+
+_steps = weakref.WeakKeyDictionary[Program, list[Step | Equation]]()
+_tapes = weakref.WeakKeyDictionary[Equation, Program]()
+
+
+@dataclass(eq=False)
+class Replay:
+    """Of one call. It computes what it is asked for, and each thing once."""
+
+    recorder: Recorder
+    locator: Locator
+    program: Program
+    caller: Site
+    #: For each marker, the variables of its targets.
+    variables: Mapping[Equation, Sequence[Variable]]
+    #: Gives the program's inputs.
+    argument: Callable[[int], Cell]
+    #: Where the ops go, in order.
+    ops: list[Op]
+    compiled: bool
+    _known: dict[Slot, Cell] = field(default_factory=dict)
+    _passes: dict[Equation, Pass] = field(default_factory=dict)
+    _constants: dict[int, Cell] = field(default_factory=dict)
+    #: Set while a function is being differentiated.
+    _nodes: list[_Node] | None = None
+    #: What loops have carried out, to which JAX gives a gradient of 0 if nothing else does.
+    _carried: list[Cell] = field(default_factory=list)
+    _iterations: tuple[int, ...] = ()
+
+    def cells(self, slots: Sequence[Slot]) -> list[Cell]:
+        needed = self.program.needed_for(slots, self._known)
+        read = {*slots, *(slot for equation in needed for slot in equation.inputs)}
+        later = (slot for e in self.program.equations if e not in needed for slot in e.inputs)
+        for position, slot in enumerate(self.program.inputs):
+            if slot in read and slot not in self._known:
+                self._known[slot] = _Later(self.argument, position)  # type: ignore[assignment]
+        self._execute(gather(needed, [*slots, *later]), self._known)
+        return self._read(slots, self._known)
+
+    def gradient_call(self, marker: Equation) -> Pass:
+        self.cells(marker.outputs)
+        return self._passes[marker]
+
+    # The four methods of a `loops.Runner`.
+
+    def run(self, body: Program, arguments: Sequence[Cell], iteration: int | None) -> list[Cell]:
+        if body not in _steps:
+            _steps[body] = gather(body.needed_for(body.outputs), body.outputs)
+        known = dict(zip(body.inputs, arguments, strict=True))
+        outer = self._iterations
+        self._iterations = outer if iteration is None else (*outer, iteration)
+        self._execute(_steps[body], known)
+        self._iterations = outer
+        return self._read(body.outputs, known)
+
+    def array(self, thing: Cell) -> Tensor:
+        return thing.array
+
+    def unstack(self, loop: Equation, thing: Cell) -> list[Cell]:
+        aval = internals.core.typeof(thing.array)
+
+        def pull_back(incoming: dict[int, Tensor]) -> dict[int, Tensor]:
+            whole = np.zeros(aval.shape, aval.dtype)
+            for index, row in incoming.items():
+                whole[index] = row
+            return {0: whole}
+
+        op = self._op("split", loop.context, [thing], list)
+        return self._record(op, [thing], loops.rows_of(thing.array), pull_back)
+
+    def stack(self, loop: Equation, things: Sequence[Cell], aval: Any) -> Cell:
+        def pull_back(incoming: dict[int, Tensor]) -> dict[int, Tensor]:
+            rows = enumerate(loops.rows_of(incoming[0]))
+            return {index: row for index, row in rows if things[index].value.tracked}
+
+        op = self._op("stack", loop.context, things, lambda *rows: [jnp.stack(rows)])
+        whole = loops.stack_of([thing.array for thing in things], aval)
+        return self._record(op, things, [whole], pull_back)[0]
+
+    def _execute(self, steps: Iterable[Step | Equation], known: dict[Slot, Cell]) -> None:
+        for step in steps:
+            if isinstance(step, Step):
+                results = self._apply(step, self._read(step.inputs, known))
+            elif step.derivation:
+                results = self._differentiate(step, known)
+            else:
+                results = self._unroll(step, self._read(step.inputs, known))
+            known.update(zip(step.outputs, results, strict=True))
+
+    def _read(self, slots: Iterable[Slot], known: dict[Slot, Cell]) -> list[Cell]:
+        return [self._cell(slot, known) for slot in slots]
+
+    def _cell(self, slot: Slot, known: dict[Slot, Cell]) -> Cell:
+        if slot.constant is None:
+            cell = known[slot]
+            if isinstance(cell, _Later):
+                cell = known[slot] = cell.get(cell.position)
+            return cell
+        if slot.literal or id(slot.constant) not in self._constants:
+            self._constants[id(slot.constant)] = from_outside(self.recorder, slot.constant)
+        return self._constants[id(slot.constant)]
+
+    def _unroll(self, flow: Equation, operands: Sequence[Cell]) -> list[Cell]:
+        compiled, self.compiled = self.compiled, True
+        results = loops.unroll(flow, operands, self)
+        self.compiled = compiled
+        self._carried += results[: flow.params.get("num_carry", 0)]
+        return results
+
+    def _apply(self, step: Step, operands: Sequence[Cell]) -> list[Cell]:
+        last = step.body.equations[-1]
+        if last.primitive.name in _NOT_REPEATABLE:
+            raise Lost(f"it uses {last.primitive.name}, whose effect must not be repeated")
+        kernel, compiled, arrays = step.kernel, self.compiled, [cell.array for cell in operands]
+        tracked = tuple(n for n, cell in enumerate(operands) if cell.value.tracked)
+        op = self._op(step.name, last.context, operands, kernel)
+        op.attrs, op.custom = step.attrs, step.custom
+        results = kernel.forward(arrays, compiled)
+        return self._record(
+            op, operands, results, lambda got: kernel.backward(arrays, tracked, got, compiled)
+        )
+
+    def _op(
+        self, name: str, context: Context, operands: Sequence[Cell], function: Callable[..., Any]
+    ) -> Op:
+        if len(self.ops) >= MAX_SEGMENT_OPS:
+            raise Lost(f"it has more than {MAX_SEGMENT_OPS:,} ops")
+        site = self.locator.site(context.frames, self.caller)
+        inputs = tuple(cell.value for cell in operands)
+        scope = ".".join(context.scopes)
+        return Op(name, site, ENGINE, inputs, scope=scope, function=function)
+
+    def _record(
+        self,
+        op: Op,
+        operands: Sequence[Cell],
+        results: Sequence[Tensor],
+        pull_back: Callable[[dict[int, Tensor]], Mapping[int, Tensor]],
+    ) -> list[Cell]:
+        cells = [Cell(array, values.measure(self.recorder, array)) for array in results]
+        op.iterations = self._iterations
+        self.ops.append(op.produce(tuple(cell.value for cell in cells)))
+        has_slope = op.name not in _NO_SLOPE and any(value.tracked for value in op.inputs)
+        if self._nodes is not None and has_slope:
+            for value in op.outputs:
+                value.tracked = value.floating
+            self._nodes.append(_Node(op, operands, cells, pull_back))
+        return cells
+
+    def _differentiate(self, marker: Equation, known: dict[Slot, Cell]) -> list[Cell]:
+        derivation, parts = marker.derivation, marker.parts
+        assert derivation is not None
+        if self._nodes is not None or marker not in self.variables:
+            raise Lost("it computes gradients inside another transformation")
+        if derivation.tape is None:
+            raise Lost("it uses shard_map, pmap or mutable arrays, which are not looked into")
+        if marker not in _tapes:
+            _tapes[marker] = Program.of(derivation.jaxpr, Context(marker.frames))
+        given = zip(self._read(parts.targets, known), self.variables[marker], strict=True)
+        targets = [self._target(cell, variable) for cell, variable in given]
+        others, seeds = self._read(parts.others, known), self._read(parts.seeds, known)
+        compiled, self.compiled, self._nodes = self.compiled, not derivation.eager, []
+        results = self.run(_tapes[marker], [*targets, *others], None)
+        nodes, self._nodes, self.compiled = self._nodes, None, compiled
+
+        call = Pass(self.locator.site(marker.frames, self.caller), [c.value for c in results])
+        sums = _Sums(self.recorder)
+        for result, seed in zip(results, seeds, strict=True):
+            if result.value.tracked:
+                sums.add(result, seed.array)
+        call.ops = self._backward(nodes, sums)
+        found = []
+        for target, slot in zip(targets, marker.outputs, strict=True):
+            total = sums.pop(target)
+            array = total.array if total else np.zeros(slot.aval.shape, slot.aval.dtype)
+            found.append(Cell(array, values.measure(self.recorder, array, norm=True)))
+            if target.value.tracked:
+                call.gradients.append(Gradient(target.value, found[-1].value if total else None))
+        self._passes[marker] = call
+        return found
+
+    def _target(self, cell: Cell, variable: Variable) -> Cell:
+        value = cell.value if cell.value.held else values.measure(self.recorder, cell.array)
+        producer = None if value.finite else value.producer
+        tracked = value.floating and variable.trainable
+        return Cell(
+            cell.array, replace(value, variable=variable, tracked=tracked, producer=producer)
+        )
+
+    def _backward(self, nodes: Sequence[_Node], sums: _Sums) -> list[BackwardOp]:
+        carried, done = set(self._carried), []
+        for op, inputs, outputs, pull_back in reversed(nodes):
+            got = {n: total for n, cell in enumerate(outputs) if (total := sums.pop(cell))}
+            for n, cell in enumerate(outputs):
+                if cell in carried and cell.value.tracked and n not in got:
+                    sums.add(cell, np.zeros(cell.value.shape, cell.array.dtype))
+                    got[n] = sums.pop(cell)  # type: ignore[assignment]
+            if got:
+                sent = pull_back({n: total.array for n, total in got.items()})
+                outgoing = {n: sums.add(inputs[n], array) for n, array in sent.items()}
+                done.append(
+                    BackwardOp(
+                        op,
+                        [got[n].value if n in got else None for n in range(len(outputs))],
+                        [outgoing.get(n) for n in range(len(inputs))],
+                    )
+                )
+        return done
+
+
+class _Later(NamedTuple):
+    """An argument is measured, and traced to its origin, only if an op reads it."""
+
+    get: Callable[[int], Cell]
+    position: int
+
+
+class _Sums:
+    """The gradient of each cell so far."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._sums: dict[Cell, tuple[Tensor, Value | None]] = {}
+
+    def add(self, cell: Cell, gradient: Tensor) -> Value:
+        value = values.measure(self._recorder, gradient)
+        if cell in self._sums:
+            self._sums[cell] = np.asarray(self._sums[cell][0]) + np.asarray(gradient), None
+        else:
+            self._sums[cell] = gradient, value
+        return value
+
+    def pop(self, cell: Cell) -> Cell | None:
+        if cell not in self._sums:
+            return None
+        total, value = self._sums.pop(cell)
+        return Cell(total, value or values.measure(self._recorder, total))
+
+
+def from_outside(recorder: Recorder, array: Tensor, name: str = "") -> Cell:
+    """For an array that no recorded op has made, or a number."""
+    if Slot(None, array).literal:
+        return Cell(array, values.literal(recorder, array))
+    value = values.measure(recorder, array, own=False)
+    if not value.finite:
+        value.name = values.users_name(array) or name or None
+    return Cell(array, value)

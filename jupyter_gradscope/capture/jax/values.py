@@ -1,0 +1,100 @@
+"""Measures an array, and keeps its numbers for the probe."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...source.scopes import users_variables
+from ...trace import LIMITS, Array, Census, Value
+from ...trace.statistics import norm_of
+from ..recorder import Recorder
+from .engine import to_numpy
+from .internals import Tensor, core
+
+
+class _Held:
+    """Beyond the budget it has the census alone."""
+
+    def __init__(self, numbers: Array, kept: bool) -> None:
+        self._numbers = numbers if kept else None
+        self._census = None if kept else Census.of(numbers)
+
+    def array(self) -> Array | None:
+        return self._numbers
+
+    def census(self) -> Census | None:
+        if self._census is None and self._numbers is not None:
+            self._census = Census.of(self._numbers)
+        return self._census
+
+
+def dtype_name(aval: Any) -> str:
+    return str(getattr(aval, "dtype", "object"))
+
+
+def measure(recorder: Recorder, array: Tensor, *, norm: bool = False, own: bool = True) -> Value:
+    """`own` says that the array is not the user's, and so may be kept without a copy."""
+    aval = core.typeof(array)
+    value = Value(tuple(getattr(aval, "shape", ())), dtype_name(aval))
+    numbers = on_host(array)
+    if numbers is None:
+        return value
+    if value.floating and numbers.size:
+        flat = numbers.reshape(-1)
+        flat = np.concatenate([flat.real, flat.imag]) if np.iscomplexobj(flat) else flat
+        value.low, value.high = float(flat.min()), float(flat.max())
+        if norm:
+            value.norm = norm_of(flat, value.largest) if value.finite else value.largest
+    elif norm:
+        value.norm = 0.0
+    kept = recorder.reserve(numbers.nbytes, suspect=not value.finite)
+    if kept or value.floating:
+        value.held = _Held(numbers.copy() if kept and not own else numbers, kept)
+    return value
+
+
+def literal(recorder: Recorder, number: Tensor) -> Value:
+    host = np.asarray(number)
+    if host.dtype != bool and not np.iscomplexobj(host):
+        return Value.of_number(host.item())
+    value = measure(recorder, number)
+    value.literal = True
+    return value
+
+
+def on_host(array: Tensor) -> Array | None:
+    """None for what NumPy has no type for, such as random keys."""
+    aval = core.typeof(array)
+    if not isinstance(aval, core.ShapedArray) or aval.dtype == jax.dtypes.float0:
+        return None
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+        return None
+    return to_numpy(array if isinstance(array, jax.Array) else np.asarray(array, aval.dtype))
+
+
+def is_finite(array: Tensor) -> bool:
+    if dtype_name(core.typeof(array)) not in LIMITS:
+        return True
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return True
+    return bool(np.isfinite(to_numpy(array)).all())
+
+
+def users_name(array: Tensor) -> str | None:
+    """The variable that holds an array, or the NumPy array that JAX has taken it from."""
+    for name, thing in users_variables(sys._getframe()):
+        if thing is array:
+            return name
+        if type(thing) is np.ndarray and isinstance(array, np.ndarray):
+            alike = thing.shape == array.shape and thing.dtype.kind == "f"
+            if alike and np.array_equal(thing.astype(array.dtype), array, equal_nan=True):
+                return name
+    return None
+
+
+def of_norm(aval: Any, norm: float) -> Value:
+    return Value.of_norm(tuple(aval.shape), dtype_name(aval), norm)
