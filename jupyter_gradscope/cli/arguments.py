@@ -44,7 +44,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_out(show)
 
     rules = commands.add_parser("rules", help="list the rules that fixes come from, or explain one")
-    rules.add_argument("rules", nargs="*", metavar="RULE", help="a rule's name, or part of it")
+    rules.add_argument(
+        "rules", nargs="*", metavar="RULE", help="a rule's name, part of one, or an op"
+    )
 
     options = parser.parse_args(argv)
     if options.command == "run":

@@ -70,13 +70,16 @@ def _with_source(text: str, position: int, source: str) -> str:
     for key in _SOURCE.finditer(text):
         value, end = json.JSONDecoder().raw_decode(text, key.end())
         if value == old:
-            edited = text[: key.end()] + _laid_out_like(text[key.end() : end], new) + text[end:]
+            gap = key[0].partition(":")[2]
+            edited = text[: key.end()] + _laid_out(new, text[key.end() : end], gap) + text[end:]
             if json.loads(edited)["cells"][position]["source"] == new:
                 return edited
     raise ValueError("its cell was not found in the file")
 
 
-def _laid_out_like(old: str, new: str | list[str]) -> str:
+def _laid_out(new: str | list[str], old: str, gap: str) -> str:
+    """`new` as JSON, laid out as `old` is. `gap` follows a comma in a list on one line."""
+
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=old.isascii())
 
@@ -84,4 +87,4 @@ def _laid_out_like(old: str, new: str | list[str]) -> str:
         return quoted(new)
     inside = old[1:-1]
     before, after = inside[: -len(inside.lstrip())], inside[len(inside.rstrip()) :]
-    return f"[{before}{f',{before}'.join(map(quoted, new))}{after}]"
+    return f"[{before}{f',{before or gap}'.join(map(quoted, new))}{after}]"

@@ -13,20 +13,22 @@ WIDTH = 100
 
 
 def explain(names: Sequence[str], console: Console) -> int:
-    rules = [rule for name in names for rule in _named(name)]
-    console.print("\n\n".join("\n".join(_entry(rule)) for rule in rules) or _index())
+    groups = [_named(name) for name in names] or [list(RULES)]
+    texts = ("\n".join(_entry(rules[0])) if len(rules) == 1 else _index(rules) for rules in groups)
+    console.print("\n\n".join(texts))
     return 0
 
 
-def _index() -> str:
-    width = max(len(rule.id) for rule in RULES)
-    lines = [f"{r.id:{width}}  {'exact' if r.exact else 'guard'}  {r.title}" for r in RULES]
+def _index(rules: Sequence[Rule]) -> str:
+    width = max(len(rule.id) for rule in rules)
+    lines = [f"{r.id:{width}}  {'exact' if r.exact else 'guard'}  {r.title}" for r in rules]
     return "\n".join([*lines, "", f"{PROGRAM} rules RULE explains one."])
 
 
 def _named(name: str) -> list[Rule]:
     word = name.lower().replace("_", "-")
-    found = [rule for rule in RULES if rule.id == word] or [r for r in RULES if word in r.id]
+    found = [rule for rule in RULES if rule.id == word]
+    found = found or [r for r in RULES if word in r.id or f"{name}(" in " ".join(r.forms)]
     if not found:
         close = difflib.get_close_matches(word, [rule.id for rule in RULES])
         hint = f"did you mean {' or '.join(close)}?" if close else f"{PROGRAM} rules lists them"

@@ -12,8 +12,8 @@ from ..report import Report
 from . import html, wording
 from .panel import Details, Json, answer_to, bundle, every_key, summarise
 
-#: Tensors are packed this many together, and the page unpacks only the ones that it shows.
-PACK_SIZE = 100
+#: Parts of these kinds are packed this many together. The page unpacks only what it shows.
+_MANY, PACK_SIZE = ("tensor", "parameter"), 100
 
 
 def render(report: Report) -> str:
@@ -36,7 +36,7 @@ def _packs(details: Details) -> list[tuple[str, str]]:
     groups = defaultdict[str, list[str]](list)
     for key in every_key(details):
         kind, _, index = key.partition("/")
-        groups[f"{kind}/{int(index) // PACK_SIZE}" if kind == "tensor" else key].append(key)
+        groups[f"{kind}/{int(index) // PACK_SIZE}" if kind in _MANY else key].append(key)
     packs = [("summary", _pack({"summary": summarise(details)}))]
     for keys in groups.values():
         packs.append((" ".join(keys), _pack({key: answer_to(key, details) for key in keys})))

@@ -58,7 +58,7 @@ def watched_page(browser):
     context = browser.new_context(viewport={"width": 1280, "height": 1000})
     context.set_default_timeout(TIMEOUT_S * 1000)
     page, problems = context.new_page(), []
-    own = ("http://127.0.0.1:", "blob:", "data:")
+    own = ("http://127.0.0.1:", "blob:", "data:", "file:")
     page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
     page.on("pageerror", lambda error: is_ours(error) and problems.append(error.stack))
     yield page
@@ -73,7 +73,7 @@ def page(browser):
 
 
 def is_ours(error):
-    return any(source in (error.stack or "") for source in ("blob:", "jupyter-gradscope"))
+    return any(source in (error.stack or "") for source in ("blob:", "file:", "jupyter-gradscope"))
 
 
 @pytest.fixture

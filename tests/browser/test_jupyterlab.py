@@ -284,3 +284,22 @@ def test_without_the_extension(lab):
     panel.get_by_role("tab", name="Tensors").click()
     panel.get_by_role("row").filter(has_text="parameter").click()
     expect(panel.get_by_label("Selected tensor")).to_contain_text("w at step 2")
+
+
+def test_a_loaded_report_is_the_same_panel_without_apply(lab, notebook):
+    for cell in (SETUP, ROOT):
+        notebook.run(cell)
+    notebook.check("train()").save(lab.folder / "saved.json")
+    lab.open('import jupyter_gradscope, sys\njupyter_gradscope.load("saved.json")')
+    lab.run_all()
+    panel = lab.cell(0).locator(".gsp")
+    expect(panel).to_contain_text("born in sqrt's backward")
+    expect(button(panel, "Copy")).to_be_enabled()
+    expect(button(panel, "Apply")).to_have_count(0)
+    lab.run(0)
+    panel.get_by_role("tab", name="Tensors").click()
+    panel.get_by_role("row").filter(has_text="parameter").click()
+    expect(panel.get_by_label("Selected tensor")).to_contain_text("w at step 2")
+    assert lab.value("'torch' in sys.modules") == "False"
+    widgets = "sys.modules['ipywidgets.widgets.widget']._instances.values()"
+    assert lab.value(f"sum(hasattr(each, 'summary') for each in {widgets})") == "1"

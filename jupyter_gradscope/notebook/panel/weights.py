@@ -32,6 +32,10 @@ def describe_weights(report: Report) -> Json | None:
         # The model was spoiled when this check began, and the copy is an earlier check's.
         has_nan = True
         lost = f"to before the earlier check that spoiled them: its steps and these {steps} are"
+    elif snapshot.step:  # a watch copied them on its way
+        since = max(report._run.updates - snapshot.step, 0)
+        verb = "is" if since == 1 else "are"
+        lost = f"to step {snapshot.step:,}: the {wording.count(since, 'step')} since {verb}"
     else:
         lost = f"to before this check: its {steps} {'is' if report._run.updates == 1 else 'are'}"
     state = "hold NaN or inf" if has_nan else "have diverged" if snapshot.diverged else "are finite"

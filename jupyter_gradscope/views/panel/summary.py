@@ -11,7 +11,7 @@ from ...report.operands import Operand, Spread
 from ...report.series import Sample
 from .. import wording
 from ..text import printable
-from . import fixes
+from . import fixes, parameters
 from .details import Details
 from .encoding import TARGET_LENGTH, Json, code, number
 
@@ -37,6 +37,8 @@ def summarise(details: Details) -> Json:
         "extent": wording.extent(report),
         "stepCount": report._run.steps if report._run else 0,
         "tensorCount": len(report.tensors),
+        "parameterCount": len(parameters.names_in(report.history)),
+        "resumeStep": report.resume_step,
         "measuredSteps": details.steps,
         "step": details.shown_step,
         "blindSpots": [printable(sentence) for sentence in report.blind_spots],
@@ -69,6 +71,10 @@ def answer_to(key: str, details: Details) -> Json:
             return details.columns(int(step))
         case ["tensor", index] if index.isdecimal():
             return details.history(int(index))
+        case ["parameters"]:
+            return parameters.overview(report.history)
+        case ["parameter", index] if index.isdecimal():
+            return parameters.curves(report.history, int(index))
     raise LookupError(f"the report has no part named {key!r}")
 
 
@@ -80,6 +86,8 @@ def every_key(details: Details) -> Iterator[str]:
     yield "tensors"
     yield from (f"step/{step}" for step in details.steps)
     yield from (f"tensor/{index}" for index in range(len(report.tensors)))
+    yield "parameters"
+    yield from (f"parameter/{index}" for index in range(len(parameters.names_in(report.history))))
 
 
 def _likely_keys(summary: Json, details: Details) -> Iterator[str]:

@@ -24,7 +24,14 @@ export function Flow() {
 function Path({ catalogue, columns }: { catalogue: Catalogue; columns: Columns }) {
   const { summary, selection, select } = useShared();
   const holder = catalogue.paths.findIndex((path) => path.includes(selection.tensor ?? -1));
-  const [series, setSeries] = useState(Math.max(holder, 0));
+  const [series, setSeries] = useState(
+    holder < 0
+      ? Math.max(
+          catalogue.paths.findIndex((path) => path.length),
+          0,
+        )
+      : holder,
+  );
   const path = catalogue.paths[series];
   const choose = (tensor: number) => select({ tensor });
   const finding = summary.findings.at(selection.finding);
@@ -43,7 +50,7 @@ function Path({ catalogue, columns }: { catalogue: Catalogue; columns: Columns }
             onChange={(event) => setSeries(event.currentTarget.selectedIndex)}
           >
             {summary.series.map(({ call, place }, index) => (
-              <option value={index}>
+              <option value={index} disabled={!catalogue.paths[index].length}>
                 {call} ({place})
               </option>
             ))}

@@ -9,25 +9,35 @@ import { Flow } from "./Flow";
 import { classes, count, nearest, whole } from "./format";
 import type { Host } from "./host";
 import { keepFromNotebook, moveWithKeys } from "./keys";
+import { Parameters } from "./Parameters";
 import { Sign } from "./pieces";
 import { Steps } from "./Steps";
 import { StepSlider } from "./StepSlider";
 import { Tensors } from "./tensors/Tensors";
 
-const VIEWS = { findings: Findings, tensors: Tensors, flow: Flow, steps: Steps };
+const VIEWS = {
+  findings: Findings,
+  tensors: Tensors,
+  flow: Flow,
+  steps: Steps,
+  parameters: Parameters,
+};
 
 export function Panel({ summary, host }: { summary: Summary; host: Host }) {
   const root = useRef<HTMLDivElement>(null);
   const editor = useEditor(root, summary);
   const parts = useMemo(() => new Map<string, unknown>(), []);
-  const canOpen = summary.findings.length > 0 || summary.tensorCount > 0;
+  const tabs = tabsOf(summary);
+  const canOpen = tabs.length > 0;
   const [isOpen, setOpen] = useState(!summary.verdict || (canOpen && !!host.isAlone));
   const [complaint, complain] = useState<string | null>(null);
   const [selection, setSelection] = useState<Selection>({
-    tab: summary.findings.length ? "findings" : "tensors",
+    tab: tabs.at(0)?.[0] ?? "findings",
     finding: 0,
     tensor: summary.findings[0]?.tensor ?? null,
     step: summary.step,
+    parameter: null,
+    isByModule: false,
   });
   const select = (change: Partial<Selection>) => setSelection((old) => ({ ...old, ...change }));
   const selectFinding = (finding: number) => {
@@ -108,7 +118,7 @@ function useEditor(root: { current: HTMLElement | null }, summary: Summary) {
 }
 
 function Headline() {
-  const { verdict, findings, extent, stepCount } = useShared().summary;
+  const { verdict, findings, extent, stepCount, resumeStep } = useShared().summary;
   if (verdict) {
     const remarks = [extent, findings.length && count(findings.length, "note")].filter(Boolean);
     return (
@@ -128,21 +138,28 @@ function Headline() {
       <b>{first.title}</b>
       <span class="gsp-quiet">
         {stepCount > 1 && ` · step ${whole(first.step)} of ${whole(stepCount)}`}
+        {resumeStep !== null && ` · stopped, resume from step ${whole(resumeStep)}`}
         {others.length > 0 && ` · ${count(others.length, "more finding")}`}
       </span>
     </span>
   );
 }
 
-function Body() {
-  const { summary, selection, select } = useShared();
+/** The views that have something to show, each with its label and its count. */
+function tabsOf(summary: Summary) {
   const all: [Tab, string, boolean, number?][] = [
     ["findings", "Flagged ops", summary.findings.length > 0, summary.findings.length],
     ["tensors", "Tensors", summary.tensorCount > 0, summary.tensorCount],
     ["flow", "Gradient flow", summary.tensorCount > 0],
     ["steps", "Steps", summary.series.some((series) => series.steps.length > 1)],
+    ["parameters", "Parameters", summary.parameterCount > 0, summary.parameterCount],
   ];
-  const tabs = all.filter(([, , hasContent]) => hasContent);
+  return all.filter(([, , hasContent]) => hasContent);
+}
+
+function Body() {
+  const { summary, selection, select } = useShared();
+  const tabs = tabsOf(summary);
   const at = tabs.findIndex(([tab]) => tab === selection.tab);
   const list = useRef<HTMLDivElement>(null);
   const move = (to: number) => {

@@ -16,6 +16,9 @@ export function Steps() {
   const { series, measuredSteps: steps, findings } = summary;
   const choose = (step: number) => select({ step: nearest(steps, step, Number) ?? step });
   const move = moveWithKeys(steps.indexOf(selection.step), steps.length, (to) => choose(steps[to]));
+  const selecting = steps.length ? { step: selection.step, choose } : {};
+  const linesOf = (figure: "loss" | "norm") =>
+    series.map((each) => ({ name: each.call, steps: each.steps, values: each[figure] }));
   return (
     <>
       <div class="gsp-pair">
@@ -29,7 +32,7 @@ export function Steps() {
                 label={`${label} over the steps. The arrow keys select a step.`}
                 height={COURSE_HEIGHT}
                 draw={(width) =>
-                  drawCourse(width, { summary, figure, step: selection.step, choose })
+                  drawCourse(width, { summary, lines: linesOf(figure), ...selecting })
                 }
                 onKeyDown={move}
               />

@@ -6,13 +6,16 @@ import { type Editor, messageOf } from "../editor";
 import type { Parts, Summary } from "./data";
 import type { Host } from "./host";
 
-export type Tab = "findings" | "tensors" | "flow" | "steps";
+export type Tab = "findings" | "tensors" | "flow" | "steps" | "parameters";
 
 export interface Selection {
   tab: Tab;
   finding: number;
   tensor: number | null;
   step: number;
+  parameter: number | null;
+  /** Whether tensors are shown as a tree of their modules. */
+  isByModule: boolean;
 }
 
 export interface Shared {

@@ -14,6 +14,10 @@ export interface Summary {
   extent: string;
   stepCount: number;
   tensorCount: number;
+  /** Of the parameters that a watch kept curves for. */
+  parameterCount: number;
+  /** After a stop that left the model sound. */
+  resumeStep: number | null;
   measuredSteps: number[];
   step: number;
   blindSpots: string[];
@@ -29,7 +33,9 @@ export interface Parts {
   [key: `fix/${number}`]: { text: string };
   [key: `step/${number}`]: Columns;
   [key: `tensor/${number}`]: Tensor;
+  [key: `parameter/${number}`]: Parameter;
   tensors: Catalogue;
+  parameters: ParameterList;
 }
 
 export interface Place {
@@ -99,6 +105,29 @@ export interface Series {
   steps: number[];
   loss: (Real | null)[];
   norm: Real[];
+}
+
+export interface Curve {
+  steps: number[];
+  values: (Real | null)[];
+}
+
+export interface Parameter {
+  name: string;
+  norm: Curve;
+  update: Curve;
+}
+
+export interface ParameterList {
+  parameters: { name: string; norm: Trend; update: Trend }[];
+}
+
+export interface Trend {
+  /** The largest finite value. */
+  peak: Real | null;
+  last: Real | null;
+  /** Heights from 0 to 9 over the steps; `!` is NaN or inf. */
+  line: string;
 }
 
 export interface Catalogue {

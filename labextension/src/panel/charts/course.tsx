@@ -1,7 +1,7 @@
-/** One figure of each gradient call over the steps, with the findings marked. */
+/** Curves over the steps, with the findings marked. */
 
 import { extent, ticks } from "d3-array";
-import type { Real, Summary } from "../data";
+import type { Curve, Real, Summary } from "../data";
 import { isSpoiled, nearest, power, real, SIGNS, whole } from "../format";
 import { cross, type Drawing, Rules } from "./Chart";
 import { decades, linear, wholeTicks } from "./scales";
@@ -19,16 +19,17 @@ export const strokeOf = (series: number) => ({
 
 export interface CourseData {
   summary: Summary;
-  figure: "loss" | "norm";
-  step: number;
-  choose: (step: number) => void;
+  lines: (Curve & { name: string })[];
+  /** The selected step and how to change it, where there are measured steps to select. */
+  step?: number;
+  choose?: (step: number) => void;
 }
 
-export function drawCourse(width: number, { summary, figure, step, choose }: CourseData): Drawing {
-  const { series, findings } = summary;
-  const points = series.map((each) =>
+export function drawCourse(width: number, { summary, lines, step, choose }: CourseData): Drawing {
+  const { findings } = summary;
+  const points = lines.map((each) =>
     each.steps
-      .map((step, at) => ({ step, value: each[figure][at] }))
+      .map((step, at) => ({ step, value: each.values[at] }))
       .filter((p) => p.value !== null),
   );
   const all = points.flat();
@@ -47,14 +48,16 @@ export function drawCourse(width: number, { summary, figure, step, choose }: Cou
   const shapes = (
     <>
       <Rules left={LEFT} right={width} at={rules} />
-      <rect
-        class="gsp-selected-band"
-        x={x(step) - 3}
-        y={TOP - 6}
-        width={6}
-        height={BOTTOM - TOP + 6}
-        rx={3}
-      />
+      {step !== undefined && (
+        <rect
+          class="gsp-selected-band"
+          x={x(step) - 3}
+          y={TOP - 6}
+          width={6}
+          height={BOTTOM - TOP + 6}
+          rx={3}
+        />
+      )}
       {findings.map(
         ({ step, severity }) =>
           severity !== "note" && (
@@ -95,8 +98,8 @@ export function drawCourse(width: number, { summary, figure, step, choose }: Cou
   const hover = (pointer: number) => {
     const at = nearest(all, x.invert(pointer), (point) => point.step)?.step;
     if (at === undefined) return undefined;
-    const name = (index: number) => (series.length > 1 ? `${series[index].call}: ` : "");
-    const lines = [
+    const name = (index: number) => (lines.length > 1 ? `${lines[index].name}: ` : "");
+    const tooltip = [
       `step ${whole(at)}`,
       ...points.flatMap((course, index) =>
         course
@@ -108,7 +111,7 @@ export function drawCourse(width: number, { summary, figure, step, choose }: Cou
         .filter((each) => each.step === at)
         .map((each) => `${SIGNS[each.severity]} ${each.title}`),
     ];
-    return { x: x(at), lines, choose: () => choose(at) };
+    return { x: x(at), lines: tooltip, choose: choose && (() => choose(at)) };
   };
   return { shapes, hover };
 }

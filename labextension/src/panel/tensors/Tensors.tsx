@@ -1,17 +1,19 @@
 import { useId, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { OCTAVE } from "../charts/scales";
 import { usePart, useShared } from "../context";
-import type { Catalogue, Columns } from "../data";
-import { count, percent, real, shape, whole } from "../format";
+import { count, whole } from "../format";
 import { moveWithKeys } from "../keys";
-import { Figure, Sign, Waiting } from "../pieces";
+import { Waiting } from "../pieces";
+import { ModuleCells, type Source, TensorCells } from "./cells";
 import { arrange, type Sorting, type SortKey } from "./ordering";
-import { Spark } from "./Spark";
 import { TensorDetail } from "./TensorDetail";
+import { keyOf, type Row } from "./tree";
+import { useRows } from "./useRows";
 
 /** Only the rows in view exist, so they must all be this many pixels high. */
 const ROW = 26;
 const ROWS_IN_VIEW = 10;
+const TREE_ROWS_IN_VIEW = 15;
 const SPARE_ROWS = 10;
 
 const HEADINGS: [SortKey, string, string][] = [
@@ -39,81 +41,85 @@ export function Tensors() {
   );
 }
 
-function Table(props: { catalogue: Catalogue; columns: Columns; isCurrent: boolean }) {
+function Table(props: Source) {
   const { catalogue, columns, isCurrent } = props;
   const { summary, selection, select } = useShared();
   const id = useId();
   const [search, setSearch] = useState("");
   const [sorting, setSorting] = useState<Sorting>({ key: "order", descending: false });
   const [top, setTop] = useState(0);
-  const rows = useMemo(
+  const tensors = useMemo(
     () => arrange(catalogue, columns, search, sorting),
     [catalogue, columns, search, sorting],
   );
-  const at = useMemo(() => rows.indexOf(selection.tensor ?? -1), [rows, selection.tensor]);
+  const { isByModule } = selection;
+  const { rows, setOpen } = useRows(tensors, catalogue, search);
+  // The cursor may rest on a module's row, while the selected tensor stays.
+  const [module, setModule] = useState<string | null>(null);
+  const cursor = (isByModule ? module : null) ?? selection.tensor;
+  const at = useMemo(() => rows.findIndex((row) => keyOf(row) === cursor), [rows, cursor]);
 
   const scroller = useRef<HTMLDivElement>(null);
-  useLayoutEffect(() => scroller.current!.scrollTo(0, 0), [search, sorting]);
+  useLayoutEffect(() => scroller.current!.scrollTo(0, 0), [search, sorting, isByModule]);
   useLayoutEffect(() => {
     const { scrollTop, clientHeight } = scroller.current!;
     const nearby = Math.min(at * ROW, Math.max(scrollTop, (at + 1) * ROW - clientHeight));
     if (at >= 0) scroller.current!.scrollTo(0, nearby);
-  }, [selection.tensor]);
+  }, [cursor, isByModule]);
 
   const sortBy = (key: SortKey) => {
     const isFigure = !["order", "name", "op"].includes(key);
     setSorting({ key, descending: key === sorting.key ? !sorting.descending : isFigure });
   };
   const [low, high] = columns.sparkRange.map((octaves) => `1e${Math.round(octaves * OCTAVE)}`);
-  const first = Math.max(0, Math.min(top, rows.length - ROWS_IN_VIEW) - SPARE_ROWS);
+  const inView = isByModule ? TREE_ROWS_IN_VIEW : ROWS_IN_VIEW;
+  const first = Math.max(0, Math.min(top, rows.length - inView) - SPARE_ROWS);
 
-  const row = (tensor: number, offset: number) => {
-    const flag = summary.findings.find((finding) => finding.result === tensor);
-    const [gain, zeros, step] = [columns.gain[tensor], columns.zeros[tensor], columns.step[tensor]];
-    const { name, op, module } = catalogue;
+  const moveTo = (row: Row) => {
+    if (typeof row.item === "number") select({ tensor: row.item });
+    setModule(typeof row.item === "number" ? null : row.item.path);
+  };
+  const onKeyDown = (event: KeyboardEvent) => {
+    const row = rows[at] as Row | undefined;
+    const wanted = { ArrowRight: true, ArrowLeft: false, Enter: !row?.isOpen }[event.key];
+    if (row && typeof row.item !== "number" && wanted === !row.isOpen) {
+      setOpen(row.item.path, wanted);
+    } else if (row && isByModule && event.key === "ArrowLeft") {
+      moveTo(
+        rows
+          .slice(0, at)
+          .filter(({ depth }) => depth < row.depth)
+          .at(-1) ?? row,
+      );
+    } else {
+      return moveWithKeys(at, rows.length, (to) => moveTo(rows[to]))(event);
+    }
+    event.preventDefault();
+  };
+
+  const draw = (row: Row, offset: number) => {
+    const { item, depth, isOpen } = row;
+    const index = first + offset;
     return (
       <div
-        key={tensor}
-        id={`${id}-${tensor}`}
+        key={keyOf(row)}
+        id={`${id}-${index}`}
         role="row"
-        aria-rowindex={first + offset + 2}
-        aria-selected={tensor === selection.tensor}
-        style={{ top: (first + offset) * ROW, height: ROW }}
-        onClick={() => select({ tensor })}
+        aria-rowindex={index + 2}
+        aria-level={isByModule ? depth + 1 : undefined}
+        aria-expanded={isOpen}
+        aria-selected={index === at}
+        style={{ top: index * ROW, height: ROW, "--depth": depth }}
+        onClick={() => {
+          moveTo(row);
+          if (typeof item !== "number") setOpen(item.path, !isOpen);
+        }}
       >
-        <span role="gridcell" data-column="order">
-          {tensor + 1}
-        </span>
-        <span
-          role="gridcell"
-          data-column="name"
-          title={`${name[tensor]}\n${module[tensor]}`.trim()}
-        >
-          {flag && <Sign severity={flag.severity} />}
-          <code>{name[tensor]}</code>
-          {isCurrent && step !== selection.step && <span class="gsp-quiet"> at step {step}</span>}
-        </span>
-        <span role="gridcell" data-column="op">
-          {op[tensor]}
-        </span>
-        <span role="gridcell" data-column="shape">
-          {shape(catalogue.shape[tensor])}
-        </span>
-        <span role="gridcell" data-column="value">
-          <Figure value={columns.value[tensor]} />
-        </span>
-        <span role="gridcell" data-column="gradient">
-          <Figure value={columns.gradient[tensor]} />
-        </span>
-        <span role="gridcell" data-column="zeros">
-          {zeros ? percent(zeros) : ""}
-        </span>
-        <span role="gridcell" data-column="gain">
-          {gain === null ? "" : `×${real(gain)}`}
-        </span>
-        <span role="gridcell" data-column="spark">
-          <Spark digits={columns.spark[tensor]} />
-        </span>
+        {typeof item === "number" ? (
+          <TensorCells {...props} tensor={item} isInTree={isByModule} />
+        ) : (
+          <ModuleCells {...props} module={item} isOpen={!!isOpen} />
+        )}
       </div>
     );
   };
@@ -128,14 +134,23 @@ function Table(props: { catalogue: Catalogue; columns: Columns; isCurrent: boole
           value={search}
           onInput={(event) => setSearch(event.currentTarget.value)}
         />
+        {catalogue.module.some(Boolean) && (
+          <button
+            class="gsp-button"
+            aria-pressed={isByModule}
+            onClick={() => select({ isByModule: !isByModule })}
+          >
+            By module
+          </button>
+        )}
         <span class="gsp-quiet" role="status">
-          {search && `${whole(rows.length)} of `}
+          {search && `${whole(tensors.length)} of `}
           {count(summary.tensorCount, "tensor")}
         </span>
       </div>
       <div
         class="gsp-table"
-        role="grid"
+        role={isByModule ? "treegrid" : "grid"}
         aria-label="Tensors"
         aria-rowcount={rows.length + 1}
         aria-busy={!isCurrent}
@@ -172,13 +187,13 @@ function Table(props: { catalogue: Catalogue; columns: Columns; isCurrent: boole
           ref={scroller}
           role="rowgroup"
           tabIndex={0}
-          aria-activedescendant={at < 0 ? undefined : `${id}-${selection.tensor}`}
-          style={{ height: Math.min(summary.tensorCount, ROWS_IN_VIEW) * ROW }}
+          aria-activedescendant={at < 0 ? undefined : `${id}-${at}`}
+          style={{ height: Math.min(Math.max(summary.tensorCount, rows.length), inView) * ROW }}
           onScroll={(event) => setTop(Math.floor(event.currentTarget.scrollTop / ROW))}
-          onKeyDown={moveWithKeys(at, rows.length, (to) => select({ tensor: rows[to] }))}
+          onKeyDown={onKeyDown}
         >
           <div style={{ height: rows.length * ROW }}>
-            {rows.slice(first, first + ROWS_IN_VIEW + 2 * SPARE_ROWS).map(row)}
+            {rows.slice(first, first + inView + 2 * SPARE_ROWS).map(draw)}
           </div>
           {!rows.length && <p class="gsp-hint">No tensor matches.</p>}
         </div>

@@ -11,13 +11,19 @@ export interface Sorting {
 /** The tensors whose name, op or module holds every word of `search`, in the given order. */
 export function arrange(catalogue: Catalogue, columns: Columns, search: string, sorting: Sorting) {
   const { name, op, module } = catalogue;
-  const words = search.toLowerCase().split(/\s+/).filter(Boolean);
-  const rows = range(name.length).filter((at) => {
-    const text = words.length ? `${name[at]} ${op[at]} ${module[at]}`.toLowerCase() : "";
-    return words.every((word) => text.includes(word));
-  });
+  const rows = range(name.length).filter(
+    (at) => !search || matches(search, `${name[at]} ${op[at]} ${module[at]}`),
+  );
   const compare = comparison(catalogue, columns, sorting.key);
   return rows.sort(sorting.descending ? (a, b) => compare(b, a) : compare);
+}
+
+export function matches(search: string, text: string) {
+  const lower = text.toLowerCase();
+  return search
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => lower.includes(word));
 }
 
 /** Puts `layer2` before `layer10`. */
@@ -37,7 +43,7 @@ function comparison(catalogue: Catalogue, columns: Columns, key: SortKey) {
 }
 
 /** NaN is the worst, then inf; a missing gradient is less than a zero one. */
-function rank(magnitude: Real | null): number {
+export function rank(magnitude: Real | null): number {
   if (typeof magnitude === "number") return magnitude;
   return magnitude === null ? -1 : magnitude === "NaN" ? Infinity : Number.MAX_VALUE;
 }
