@@ -73,7 +73,7 @@ def test_a_finding_fails_its_test_with_the_report(python, tmp_path):
     for name in ("test_nan", "test_stopped"):
         text = cases[name][0].text
         assert "test_model.py, line 7, in step" in text and "vector_norm" in text
-        assert "%gradfix" not in text and "SystemError\n" not in text
+        assert text.startswith("✖ NaN gradient") and "%gradfix" not in text
     assert "its own words" in cases["test_own_failure"][0].get("message")
     assert "Captured gradcheck call" in run.stdout
     assert run.stdout.count("gradcheck saw no gradient") == 1

@@ -112,6 +112,7 @@ def _heading(finding: Finding, details: Details) -> Json:
         "op": printable(finding.op),
         "phase": str(finding.phase),
         "step": finding.step,
+        "ranks": wording.ranks(finding, details.report),
         "place": _place(finding.location, finding.location != detail.library),
         "tensor": details.index_of(detail.key_tensor),
         "result": details.index_of(detail.tensors[-1] if detail.tensors else ""),

@@ -138,6 +138,7 @@ function Headline() {
       <b>{first.title}</b>
       <span class="gsp-quiet">
         {stepCount > 1 && ` · step ${whole(first.step)} of ${whole(stepCount)}`}
+        {first.ranks && ` · ${first.ranks}`}
         {resumeStep !== null && ` · stopped, resume from step ${whole(resumeStep)}`}
         {others.length > 0 && ` · ${count(others.length, "more finding")}`}
       </span>

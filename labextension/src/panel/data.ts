@@ -50,6 +50,8 @@ export interface Finding {
   op: string;
   phase: string;
   step: number;
+  /** Where it was born, in a run of many ranks; otherwise empty. */
+  ranks: string;
   place: Place | null;
   /** The tensor that shows the fault best, and the op's result. */
   tensor: number | null;

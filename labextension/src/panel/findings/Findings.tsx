@@ -31,7 +31,7 @@ function List() {
       tabIndex={0}
       onKeyDown={moveWithKeys(selection.finding, findings.length, selectFinding)}
     >
-      {findings.map(({ severity, op, title, phase, step, place }, index) => (
+      {findings.map(({ severity, op, title, phase, step, ranks, place }, index) => (
         <div
           id={`${id}-${index}`}
           class={`gsp-${severity}`}
@@ -47,6 +47,7 @@ function List() {
           {(findings.length > 1 || summary.verdict) && <span>{title}</span>}
           <span class="gsp-quiet">
             {phase} · step {whole(step)}
+            {ranks && ` · ${ranks}`}
             {place && ` · ${place.label}`}
           </span>
         </div>
