@@ -184,6 +184,8 @@ def _blame_data(trace: Trace, origin: Origin, reader: Op | None, symptom: str) -
     if value.literal and origin.path:
         name = f"What {wording.mention(origin.path[0])} fills in"
     made = f", made at {place_of(maker.site.span)}," if maker else ""
+    if maker and reader and maker.site.library and maker.site.stack == reader.site.stack:
+        name, made = f"The input of {reader.scope or reader.name}", ""  # a library's own batch
     sentences = [f"{name[0].upper()}{name[1:]}{made} holds {wording.tally(value)}"]
     numbers = probe.array(value)
     sentences[0] += f"{_rows_and_columns(numbers) if numbers is not None else ''}."

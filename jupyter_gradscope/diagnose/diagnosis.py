@@ -86,6 +86,8 @@ class Diagnosis:
     #: Names of the ops from the cause to the damage, and of the parameters that it reached.
     path: list[str] = field(default_factory=list)
     reached: list[str] = field(default_factory=list)
+    #: The modules that it was seen in: as a rule, the repeated blocks of a deep model.
+    modules: set[str] = field(default_factory=set)
     #: When the weights first held NaN or inf because of it.
     spoiled_at: Moment | None = None
     #: In how many segments it was seen.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..source import Site
 from ..trace import Op, Pass, Phase, Round, Trace, Update, Value, Variable, vocabulary
-from . import flow, wording
+from . import blocks, flow, wording
 from .cuts import Cut, Upstream, describe
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
 
@@ -45,16 +45,19 @@ def _unanswered(
     wanted = {target.variable or target for target in asked} | in_optimizer
     # `backward` asks for every trainable leaf, but one that is stopped on purpose is no fault.
     unfed = [v for v in upstream.values if flow.is_parameter(v) and v.variable not in trace.fed]
-    by_cut: dict[object, tuple[Cut, dict[str, Value]]] = {}
+    by_cut: dict[object, dict[Cut, list[Value]]] = {}
     for value in (*(v for v in upstream.values if (v.variable or v) in wanted), *unfed):
         cut = upstream.cut_after(value) if value.tracked else None
         if cut and ((value.variable or value) in wanted or _asks_for_all(trace, call, cut)):
-            by_cut.setdefault(cut.op.site.span, (cut, {}))[1].setdefault(wording.name(value), value)
-    for cut, values in by_cut.values():
-        names = list(values)
-        verb = "gets" if len(names) == 1 else "get"
-        fact = f"{wording.listed(names)} {verb} no gradient."
-        yield _from_cut(round_, cut, fact, list(values.values()), nothing)
+            line = cut.op.site.span, cut.op.site.library
+            by_cut.setdefault(line, {}).setdefault(cut, []).append(value)
+    for cuts in by_cut.values():
+        values = {wording.name(value): value for behind in cuts.values() for value in behind}
+        verb = "gets" if len(values) == 1 else "get"
+        fact = f"{wording.listed(list(values))} {verb} no gradient."
+        found = _from_cut(round_, cut := next(iter(cuts)), fact, list(values.values()), nothing)
+        found.modules = blocks.where(cut.op, (each.op for each in cuts))
+        yield found
     used = {value.variable or value for value in upstream.values}
     for target in asked:
         if not target.tracked and target.floating and not (target.variable and not nothing):

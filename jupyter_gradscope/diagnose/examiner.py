@@ -9,6 +9,7 @@ import numpy as np
 from ..trace import Segment, Trace, Update
 from . import (
     arrivals,
+    blocks,
     disconnected,
     exploding,
     lost,
@@ -98,14 +99,16 @@ class Examiner:
                 self._found.append(candidate)
             if cause and cause.site.span == candidate.site.span:
                 ranking.add_ranks(cause, candidate)
+            if cause and cause.op and candidate.op and blocks.are_twins(cause.op, candidate.op):
+                cause.modules |= candidate.modules or blocks.failing_alike(trace, candidate)
             self.fresh += [cause] if cause else []
             if candidate.kind is Kind.NONFINITE:
                 self._damage = cause or self._damage
 
     def _follow_into(self, trace: Trace, update: Update) -> None:
-        if self._damage and any(
-            not c.after.finite for c in nonfinite.spoiled_by(update) if c.after
-        ):
+        spoiled = any(not c.after.finite for c in nonfinite.spoiled_by(update) if c.after)
+        # L-BFGS moves the weights between calls of its closure, before its update is recorded.
+        if self._damage and (spoiled or any(c.after and c.after.has_nan for c in update.changes)):
             self._damage.spoiled_at = trace.latest.moment
             self.fresh.append(self._damage)
         applied = paths.largest(change.gradient for change in update.changes)

@@ -104,8 +104,10 @@ class Trend(NamedTuple):
         return float(self.factor ** (1 / len(self.hops)))
 
 
-def find_trend(call: Pass, growing: bool) -> Trend | None:
-    path = [hop for hop in longest_path(call) if 0 < hop.sent < math.inf and hop.got > 0]
+def find_trend(call: Pass, growing: bool, to: Value | None = None) -> Trend | None:
+    """Along the longest path or, if a target is given, along the strongest that leads to it."""
+    route = longest_path(call) if to is None else strongest_path(call, to)
+    path = [hop for hop in route if 0 < hop.sent < math.inf and hop.got > 0]
     sign = 1 if growing else -1
     by_name: defaultdict[str, list[Hop]] = defaultdict(list)
     for hop in path:

@@ -24,7 +24,17 @@ def same_cause(known: Diagnosis, candidate: Diagnosis) -> bool:
     # A variable or a nameless tensor that is NaN after an earlier fault got it from that fault.
     subject = candidate.subject
     inherited = known.kind is Kind.NONFINITE and subject is not None and subject.name is None
-    return inherited or known.site.span == candidate.site.span
+    return inherited or (known.site.span == candidate.site.span and not _apart(known, candidate))
+
+
+def _apart(known: Diagnosis, candidate: Diagnosis) -> bool:
+    """One line of the user's, such as `trainer.train()`, may stand for many of a library's."""
+    a, b = known.op, candidate.op
+    if not (a and b and a.site.library and b.site.library) or a.site.library == b.site.library:
+        return False
+    if known.kind is Kind.NONFINITE:
+        return known.moment < candidate.moment and not candidate.subject and a.scope != b.scope
+    return known.kind is Kind.DISCONNECTED and a.scope != b.scope
 
 
 def _arrives_with(known: Diagnosis, candidate: Diagnosis) -> bool:

@@ -58,6 +58,12 @@ def value_reason(op: Op, result: Value, chosen: Array | None, mask: Value | None
         op.name in ("reciprocal", "rsqrt", "pow") and first == 0
     ):
         divisor = op.inputs[-1] if op.name != "pow" else op.inputs[0]
+        loss = op.inputs[0].producer
+        if op.name == "div" and loss and _ignores_every_label(loss):
+            return Reason(
+                [f"{received}: every label that {loss.name} received is the ignored one."],
+                "Drop samples without labels; truncation may have cut all of them off.",
+            )
         return Reason(
             [f"{received}. Dividing by 0 gives {gave}.", *_upstream(divisor)],
             "Keep the divisor away from 0 before dividing; cleaning the result is too late.",

@@ -20,7 +20,7 @@ from ..trace import (
     probe,
     vocabulary,
 )
-from . import backflow, flow, paths, progress, thresholds, wording
+from . import backflow, blocks, flow, paths, progress, thresholds, wording
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
 from .wording import number
 
@@ -49,15 +49,21 @@ def detect(trace: Trace) -> Iterator[Diagnosis]:
 
 
 def _dead_op(course: Course, call: Pass) -> Diagnosis | None:
-    for backward in call.ops:
-        op, got = backward.forward, paths.largest(backward.incoming)
-        passed = _passed_on(backward)
+    backward_of = {backward.forward: backward for backward in call.ops}
+
+    def starves(op: Op) -> list[Value]:
+        got, passed = paths.largest(backward_of[op].incoming), _passed_on(backward_of[op])
         if not got or not any(passed) or paths.largest(passed) > thresholds.DEAD * got:
-            continue
+            return []
         flat = op.name in vocabulary.SATURATING | vocabulary.STEPS or _normalises_one_number(op)
         starved = _starved(op, call, got) if flat else []
-        if starved and _stays_dead(course, op, starved):
-            return _diagnose_dead_op(course, backward, starved)
+        return starved if starved and _stays_dead(course, op, starved) else []
+
+    for op, backward in backward_of.items():
+        if starved := starves(op):
+            found = _diagnose_dead_op(course, backward, starved)
+            found.modules = blocks.where(op, backward_of, lambda twin: bool(starves(twin)))
+            return found
     return _symmetric_zeros(course, call)
 
 
@@ -181,13 +187,9 @@ def _saturated_layer(course: Course, call: Pass) -> Diagnosis | None:
         if backward.forward.name in ("linear", "matmul") or "conv" in backward.forward.name
         for value in backward.forward.inputs
     }
-    for op in (backward.forward for backward in reversed(call.ops)):
-        result = probe.array(op.outputs[0]) if op.name in _STEEPEST and op in hidden else None
-        if result is None or not result.size:
-            continue
-        slope = 4 * result * (1 - result) if op.name == "sigmoid" else 1 - result**2
-        share = float((slope < thresholds.SATURATED_SLOPE).mean())
-        if share >= thresholds.SATURATED_SHARE:
+    ops = [backward.forward for backward in reversed(call.ops) if backward.forward in hidden]
+    for op in ops:
+        if (share := _saturated_share(op)) >= thresholds.SATURATED_SHARE:
             sentence = (
                 f"{op.name} received {wording.extent(op.inputs[0])}. At {share:.0%} of them "
                 "its slope is below a thousandth of its steepest, so they pass no gradient."
@@ -195,8 +197,20 @@ def _saturated_layer(course: Course, call: Pass) -> Diagnosis | None:
             title = f"Vanishing gradient, {op.name} is saturated"
             starved = [target for target, _ in paths.parameters_behind(op, call)]
             advice = _ADVICE["tanh"]
-            return _diagnosis(course, op, Mechanism.SATURATION, title, [sentence], advice, starved)
+            found = _diagnosis(course, op, Mechanism.SATURATION, title, [sentence], advice, starved)
+            found.modules = blocks.where(
+                op, ops, lambda twin: _saturated_share(twin) >= thresholds.SATURATED_SHARE
+            )
+            return found
     return None
+
+
+def _saturated_share(op: Op) -> float:
+    result = probe.array(op.outputs[0]) if op.name in _STEEPEST else None
+    if result is None or not result.size:
+        return 0.0
+    slope = 4 * result * (1 - result) if op.name == "sigmoid" else 1 - result**2
+    return float((slope < thresholds.SATURATED_SLOPE).mean())
 
 
 def _decay(course: Course, call: Pass) -> Diagnosis | None:
@@ -210,6 +224,8 @@ def _decay(course: Course, call: Pass) -> Diagnosis | None:
     top = max(trend.start, paths.largest(gradient for _, gradient in call.gradients))
     behind = paths.parameters_behind(trend.hops[-1].op, call)
     starved = [t for t, g in behind if g and g.largest < 10 * thresholds.DEPTH_DECAY * top]
+    if not (trend.through_time or any(_lies_deep(course, call, target) for target in starved)):
+        return None
     # Every RNN forgets its first steps; that is a fault only if it learns nothing and has no gates.
     unlearnt = progress.share_of_loss_left(course) > thresholds.STALLED
     waited = progress.step_count(course) + 1 >= thresholds.PATIENCE
@@ -228,6 +244,21 @@ def _decay(course: Course, call: Pass) -> Diagnosis | None:
     )
     title = f"Vanishing gradient, decaying through {'time' if trend.through_time else 'depth'}"
     return _diagnosis(course, op, Mechanism.DEPTH, title, [sentence], advice, starved)
+
+
+def _lies_deep(course: Course, call: Pass, target: Value) -> bool:
+    """The longest path of a residual network takes every side branch, as no gradient has to.
+
+    And behind a layer that started at 0, such as an adapter's, it is small until that has grown.
+    """
+    trend = paths.find_trend(call, growing=False, to=target)
+    if not trend or trend.factor > 100 * thresholds.DEPTH_DECAY:
+        return False
+    first = course.snapshots[0].readings
+    weights = (flow.before_moves(value) for hop in trend.hops for value in hop.op.inputs[:3])
+    matrices = (v.variable for v in weights if flow.is_parameter(v) and len(v.shape) > 1)
+    starts = (first.get(TensorKey(variable)) for variable in matrices)
+    return not any(start and start.value and start.value.largest == 0 for start in starts)
 
 
 def _underflow(course: Course, call: Pass) -> Diagnosis | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ..diagnose import Diagnosis, Kind, Mechanism, Severity
+from ..diagnose import Diagnosis, Kind, Mechanism, Severity, blocks
 from ..rules import RULES, Instance, Match, Suspect, Use, number_of
 from ..source import Span, text_of
 from ..trace import Course, Op, Phase, Trace, Value, vocabulary
@@ -149,5 +149,7 @@ def _note(match: Match, trace: Trace, title: str, why: str) -> _Note:
         [why],
         op=root,
     )
+    ops = (backward.forward for call in trace.latest.passes for backward in call.ops)
+    note.modules = blocks.where(root, ops)
     note.spans = frozenset(op.site.span for op in match.ops)
     return note

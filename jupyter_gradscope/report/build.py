@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..diagnose import Diagnosis, Kind, Mechanism, Severity
+from ..diagnose import Diagnosis, Kind, Mechanism, Severity, blocks
 from ..trace import Place, TensorKey, Trace
 from .exhibits import key_tensor
 from .findings import Detail, Finding
@@ -95,7 +95,7 @@ def _finding(
         diagnosis.title,
         " ".join(diagnosis.sentences),
         " ".join(filter(None, (_route(diagnosis), aftermath))),
-        diagnosis.advice,
+        " ".join(filter(None, (diagnosis.advice, "" if fixes else _hands_off(diagnosis)))),
         diagnosis.op.scope if diagnosis.op else "",
         diagnosis.spoiled_at is not None,
         location_of(site.library) if site.library else None,
@@ -116,9 +116,25 @@ def _finding(
         trace.step_of(diagnosis.moment),
         None,
         locations[0] if locations else detail.library,
-        " ".join(filter(None, (detail.account, detail.spread, detail.advice))),
+        " ".join(filter(None, (detail.account, _inside(detail), detail.spread, detail.advice))),
         tuple(fixes),
         detail,
+    )
+
+
+def _inside(detail: Detail) -> str:
+    """Views show these beside the location, which is only the user's call into the library."""
+    module = f" in {detail.scope}," if detail.scope else ""
+    return f"It ran{module} at {detail.library}." if detail.library else ""
+
+
+def _hands_off(diagnosis: Diagnosis) -> str:
+    op = diagnosis.op
+    own_fault = diagnosis.mechanism in (Mechanism.VALUE, Mechanism.SLOPE)
+    if not (op and own_fault and blocks.is_in_stock_layer(op)):
+        return ""
+    return (
+        "The layer is a library's, so no edit is offered: change its settings, or what reaches it."
     )
 
 
@@ -138,6 +154,7 @@ def _route(diagnosis: Diagnosis) -> str:
 
 def _aftermath(diagnosis: Diagnosis, trace: Trace, circumstances: Circumstances) -> Iterator[str]:
     watched, stop, kept_step, _ = circumstances
+    yield blocks.describe(diagnosis.modules)
     if diagnosis.spoiled_at is not None:
         yield f"The weights hold NaN or inf since step {trace.step_of(diagnosis.spoiled_at)}."
     if diagnosis.count > 1:

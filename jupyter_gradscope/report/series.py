@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..source import place_of, text_of
 from ..trace import Course, Moment, Snapshot, TensorKey, Trace
 from .locations import location_of
+from .modules import module_of_parameter
 from .naming import Namer, Naming
 from .tensors import Measurement, Tensor, Tensors
 
@@ -41,6 +42,7 @@ def collect(
         # A watch has a snapshot only of the steps that it replayed.
         shown = _nearest(course.snapshots or [Snapshot(course.points[-1].moment, {})], focus)
         names = _names(course, shown, namer)
+        scopes = {key.scope for key in names}
         for key, measurements in _measurements(course, shown, trace).items():
             name, aliases = names[key]
             if name in tensors:  # another gradient call passed through it too
@@ -51,7 +53,7 @@ def collect(
             tensors[name] = Tensor(
                 name,
                 "parameter" if key.variable else key.op,
-                key.scope,
+                module_of_parameter(key.variable.name, scopes) if key.variable else key.scope,
                 locate(span) if span else None,
                 tuple(measurements.values()),
                 measurements.get(shown.moment) or list(measurements.values())[-1],

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ..trace import Statistics
 from .findings import Location
+from .modules import enclosing
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,7 @@ class Tensor:
     name: str
     #: The op that made it, or `parameter` or `input`.
     op: str
-    #: Path of the module or layer that made it.
+    #: Path of the module or layer that made it or, for a parameter, that holds it.
     module: str
     location: Location | None
     history: tuple[Measurement, ...]
@@ -92,6 +93,19 @@ class Tensors(Mapping[str, Tensor]):
         close = close[:5] or difflib.get_close_matches(name, {**self._by_name, **self._by_alias})
         hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
         raise KeyError(f"no gradient passed through a tensor named {name!r}{hint}")
+
+    def within(self, module: str) -> Tensors:
+        """The tensors of a module and of those inside it. Its path may lack its first parts."""
+        if not isinstance(module, str):
+            raise TypeError(f"modules are looked up by path, as in 'model.fc', not by {module!r}")
+        known = dict.fromkeys(path for t in self.values() for path in enclosing(t.module))
+        ends = [path for path in known if path.endswith((f".{module}", f"/{module}"))]
+        wanted = {module} if module in known else set(ends)
+        if not wanted:
+            close = difflib.get_close_matches(module, known)
+            hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+            raise KeyError(f"no gradient passed through a module named {module!r}{hint}")
+        return Tensors(t for t in self.values() if not wanted.isdisjoint(enclosing(t.module)))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._by_name)

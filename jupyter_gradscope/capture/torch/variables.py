@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from itertools import chain
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,6 +24,8 @@ class Variables:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._variables: Any = WeakIdKeyDictionary()
+        #: For each module, every path to it, since blocks may share one. Empty for a helper
+        #: that belongs to no model and has no state.
         self._paths: Any = WeakIdKeyDictionary()
         #: A leaf that is made anew in every step is the same variable to the user.
         self._leaves: dict[str, tuple[Variable, int]] = {}
@@ -45,13 +49,23 @@ class Variables:
             return f"{parent}/{module.name}".lstrip("/")
         if module not in self._paths:
             self._survey()
+        own = type(module).__name__
         if module not in self._paths:
-            self._adopt(module, f"{parent}.{type(module).__name__}".lstrip("."), rename=False)
-        return str(self._paths[module])
+            if parent and not any(map(_has_state, module.modules())):
+                self._paths[module] = []
+            else:
+                name = f"{parent}.{own}" if parent else _attribute_that_is(module) or own
+                self._adopt(module, name, rename=False)
+        paths: list[str] = self._paths[module]
+        if not paths:
+            return parent if parent.endswith(f".{own}") else f"{parent}.{own}".lstrip(".")
+        return next((path for path in paths if path.startswith(f"{parent}.")), paths[0])
 
     def _meet(self, tensor: Tensor) -> Variable | None:
         if isinstance(tensor, nn.Parameter):
             self._survey()
+            if tensor.requires_grad and not self.known(tensor):
+                self._survey(again=True)  # it has joined a model since
             if known := self.known(tensor):
                 return known
             # Keras keeps its metrics, counters and seeds in parameters too.
@@ -60,22 +74,25 @@ class Variables:
         if not (tensor.requires_grad and tensor.is_leaf):
             return None
         base = internals.base_of(tensor)  # a view taken under `no_grad` passes for a leaf
-        if internals.is_wrapped(tensor) or (base is not tensor and base.requires_grad):
+        if base is not tensor and base.requires_grad and not internals.is_wrapped(tensor):
             return None
-        name, segment = _name(tensor) or _UNNAMED, self._recorder.segment_number
+        # `torch.func.grad` differentiates a wrapper around the user's tensor.
+        own = internals.unwrap(tensor)
+        name = (known.name if (known := self.known(own)) else _name(own)) or _UNNAMED
+        segment = self._recorder.segment_number
         variable, met_in = self._leaves.get(name, (None, segment))
         if variable is None or met_in == segment:
             variable = Variable(name, True)
         self._leaves[name] = variable, segment
         return variable
 
-    def _survey(self) -> None:
+    def _survey(self, again: bool = False) -> None:
         """Name the modules that the user's variables hold; a whole model renames its parts."""
         found = {
             id(thing): (name, thing)
             for name, thing in reversed(_users_variables())
             if issubclass(type(thing), nn.Module)
-            if thing not in self._paths and "_modules" in vars(thing)
+            if (again or thing not in self._paths) and "_modules" in vars(thing)
         }
         for name, module in sorted(found.values(), key=lambda pair: len(list(pair[1].modules()))):
             self._adopt(module, name, rename=True)
@@ -83,13 +100,18 @@ class Variables:
     def _adopt(self, root: nn.Module, name: str, rename: bool) -> None:
         if keras_internals.is_layer(root):
             return self._adopt_layer(root)
-        for path, module in root.named_modules(prefix=name):
+        paths: dict[int, list[str]] = {}
+        for path, module in root.named_modules(prefix=name, remove_duplicate=False):
+            paths.setdefault(id(module), []).append(_tidy(path))
+        for module in root.modules():
             if keras_internals.is_layer(module):
                 self._adopt_layer(module)
-            elif rename or module not in self._paths:
-                self._paths[module] = _tidy(path)
+            elif rename or not self._paths.get(module):
+                self._paths[module] = paths[id(module)]
         for trainable, tensors in ((True, root.named_parameters), (False, root.named_buffers)):
             for path, tensor in tensors(prefix=name):
+                if trainable and not isinstance(tensor, nn.Parameter):
+                    continue  # `functional_call` has lent it to the module
                 variable = self._variables.setdefault(tensor, Variable(_UNNAMED, trainable))
                 if (rename and "/" not in variable.name) or variable.name == _UNNAMED:
                     variable.name = _tidy(path)
@@ -103,7 +125,22 @@ class Variables:
                 variable = self._variables.setdefault(tensor, Variable(_UNNAMED, True))
                 variable.name, variable.trainable = weight.path, weight.trainable
         if layer.built and all(tensor is not None for _, tensor in tensors):
-            self._paths[layer] = layer.name
+            self._paths[layer] = [layer.name]
+
+
+def _has_state(module: nn.Module) -> bool:
+    return any(True for _ in chain(module.parameters(False), module.buffers(False)))
+
+
+def _attribute_that_is(module: nn.Module) -> str | None:
+    """`trainer.model`, where no variable of the user's holds the model itself."""
+    for name, thing in _users_variables():
+        if not issubclass(type(thing), type | ModuleType) and type(thing).__dictoffset__:
+            attributes = object.__getattribute__(thing, "__dict__")
+            held = [key for key, each in list(attributes.items()) if each is module]
+            if held:
+                return f"{name}.{min(held, key=len)}"
+    return None
 
 
 def _tidy(path: str) -> str:
