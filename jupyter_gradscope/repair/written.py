@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import sys
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -29,8 +30,8 @@ _OPERAND_KEYWORDS = {
 }
 #: The ops whose operands Python swaps where the left one is a number.
 _REFLECTED = {"add", "mul", "lt", "le", "gt", "ge", "eq", "ne"}
-#: Where a framework defines its tensors' methods, if they have any.
-_METHOD_FILES = {"torch": "_tensor.py", "jax": "array_methods.py"}
+#: The class of a framework's tensors, where they have methods.
+_TENSOR_CLASSES = {"torch": "Tensor", "jax": "Array"}
 _SETTING_KEYWORDS = {
     "axis": ("axis", "dim", "reduction_indices"),
     "keepdims": ("keepdims", "keepdim", "keep_dims"),
@@ -244,9 +245,13 @@ def _sources(op: Op) -> list[Value]:
 
 def _is_method(op: Op, written: Written, function: ast.Attribute) -> bool:
     """Whether the call is a tensor's method, rather than a module's function or a layer."""
-    library, home = op.site.library, _METHOD_FILES.get(op.engine.framework)
-    if home is None or (library and not library.filename.endswith(home)):
+    library, framework = op.site.library, op.engine.framework
+    if framework not in _TENSOR_CLASSES or (
+        library and not library.filename.endswith("_tensor.py")
+    ):
         return False
+    if not hasattr(getattr(sys.modules[framework], _TENSOR_CLASSES[framework]), function.attr):
+        return False  # a function that an object holds, such as `self.activation`
     if isinstance(written.resolve(function.value), ModuleType):
         return False
     imported = {

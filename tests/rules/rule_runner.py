@@ -54,8 +54,6 @@ class Runner:
 
     def check(self, source, example, dialect):
         pytest.importorskip(FRAMEWORK[dialect])
-        if dialect == "jax":
-            pytest.importorskip("jupyter_gradscope.capture.jax.internals")
         with jupyter_gradscope.check() as report:
             arrays = self.run(source, example, dialect)
         return report, arrays

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
+import os
 import sys
-from types import CodeType, FrameType
+from collections.abc import Iterator
+from types import CodeType, FunctionType, FrameType
 from typing import Any
 
 from ...source import Site, Sites, Span, is_own, is_users
@@ -78,6 +81,7 @@ class Locator:
                 (span.namespace for span in caller.stack if span.filename == filename),
                 (frame.f_globals for frame in running if frame.f_code.co_filename == filename),
                 (scope for scope in _module_scopes() if scope.get("__file__") == filename),
+                _scopes_of_functions(filename),
             )
             self._namespaces[filename] = next(candidates, vars(sys.modules["__main__"]))
         return self._namespaces[filename]
@@ -87,3 +91,10 @@ def _module_scopes() -> list[dict[str, Any]]:
     """Asking a lazy module for an attribute would import it."""
     modules = (each for each in list(sys.modules.values()) if type(each) is type(sys))
     return [vars(module) for module in modules]
+
+
+def _scopes_of_functions(filename: str) -> Iterator[dict[str, Any]]:
+    """For a file that was run rather than imported, as by `%run` or `runpy`."""
+    for thing in gc.get_objects() if os.path.isfile(filename) else ():
+        if type(thing) is FunctionType and thing.__code__.co_filename == filename:
+            yield thing.__globals__
