@@ -72,6 +72,10 @@ class Check:
     def trace(self) -> Trace:
         return self._recorder.trace
 
+    def forgo_restore(self) -> None:
+        """Save the time and memory of copying the model, where nobody could ask for it back."""
+        self._keeper.decline("no snapshot is taken on the command line or in a test")
+
     def begin(self) -> None:
         if self._thread is not None:
             raise RuntimeError("A check runs once. Call check() again for another.")

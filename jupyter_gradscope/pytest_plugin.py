@@ -39,6 +39,7 @@ def gradcheck(request: pytest.FixtureRequest) -> Iterator[Report]:
     """
     marker = request.node.get_closest_marker("gradcheck")
     running = check(*marker.args, **marker.kwargs) if marker else check()
+    running.forgo_restore()
     running.begin()
     request.node.stash[_RUNNING] = running
     yield running.report

@@ -56,7 +56,8 @@ def _language(metadata: dict[str, Any]) -> str:
 
 
 def _is_code(cell: dict[str, Any]) -> bool:
-    return bool(cell["cell_type"] == "code")
+    """An unknown type raises, since passing over such a cell could pass over the fault."""
+    return {"code": True, "markdown": False, "raw": False}[cell["cell_type"]]
 
 
 def _cell(position: int, cell: dict[str, Any]) -> Cell:

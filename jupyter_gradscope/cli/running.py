@@ -28,6 +28,7 @@ _PATIENCE, _PATIENCE_AFTER_EXCEPTION = 3600, 20
 def run(options: argparse.Namespace, console: Console) -> int:
     destinations = checked_destinations(options.out)
     program, check = _program(options, console), _check(options)
+    check.forgo_restore()
     home, process, launch = os.getcwd(), os.getpid(), Launch()
 
     failure, folder = _run_checked(program, check, home)

@@ -52,6 +52,10 @@ class Keeper:
         """The step that the snapshot goes back to; None if there is none."""
         return self._snapshot.step if self._snapshot.entries and not self._refusal else None
 
+    def decline(self, reason: str) -> None:
+        """Take no snapshot. Call it before anything is noted."""
+        self._refusal = reason
+
     def note(self, framework: str, thing: object) -> None:
         if self._refusal or id(thing) in self._seen:
             return

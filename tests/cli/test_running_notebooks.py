@@ -72,7 +72,15 @@ def test_an_edit_keeps_the_layout_of_the_file(tmp_path, encoding, layout):
     assert edited == encoded("x\na = 'é'\n", "y\nz")
 
 
-def test_a_notebook_in_another_language_is_refused(tmp_path):
-    (tmp_path / "n.ipynb").write_text(json.dumps(notebook_of("1", kernelspec={"language": "R"})))
-    with pytest.raises(UsageError, match="in R, not in Python"):
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (notebook_of("1", kernelspec={"language": "R"}), "in R, not in Python"),
+        (notebook_of(("1", {"cell_type": "Code"})), "nbformat 4"),
+        ({"worksheets": [], "nbformat": 3}, "nbformat 4"),
+    ],
+)
+def test_what_cannot_be_run_whole_is_refused(tmp_path, content, cause):
+    (tmp_path / "n.ipynb").write_text(json.dumps(content))
+    with pytest.raises(UsageError, match=cause):
         NotebookFile(str(tmp_path / "n.ipynb"))

@@ -8,7 +8,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from ...source import Site, Sites, Span, is_own, is_users

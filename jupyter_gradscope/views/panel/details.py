@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,7 +44,7 @@ class Details:
         return {
             "name": [shown(tensor.name) for tensor in tensors],
             "op": [shown(tensor.op) for tensor in tensors],
-            "module": [shown(_module_of(tensor)) for tensor in tensors],
+            "module": [shown(tensor.module) for tensor in tensors],
             "shape": [tensor.shape for tensor in tensors],
             "paths": [
                 [self._positions[name] for name in series.path] for series in self.report._series
@@ -77,12 +76,6 @@ class Details:
             "place": printable(str(tensor.location or "")),
             "measurements": [_measurement(_nearest(tensor, step)) for step in steps],
         }
-
-
-def _module_of(tensor: Tensor) -> str:
-    """No module makes a parameter, but its name is the path of the one that holds it."""
-    held = re.fullmatch(r"(.+)[./][^./]+", tensor.name) if tensor.op == "parameter" else None
-    return tensor.module or (held[1] if held else "")
 
 
 def _nearest(tensor: Tensor, step: int) -> Measurement:
