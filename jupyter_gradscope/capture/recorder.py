@@ -139,6 +139,11 @@ class Recorder:
         """Whether a hand-written update has begun, which the next tracked op will end."""
         return self._segment.update is not None
 
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop is waiting to be raised."""
+        return self._stop is not None or self.held is not None
+
     def needs_detail(self, call: Pass) -> bool:
         """Whether to replay a light call's step, and add its ops and its full pass instead.
 
@@ -196,6 +201,10 @@ class Recorder:
         if self._segment.update:
             self._end_segment()
         self._segment.update = update
+        self._end_segment()
+
+    def end_segment(self) -> None:
+        """Have the ops so far examined now, without waiting for the op or call that follows."""
         self._end_segment()
 
     def add_alarm(self, alarm: Alarm) -> None:

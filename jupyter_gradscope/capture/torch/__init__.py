@@ -18,21 +18,35 @@ from .custom import watch_custom_functions
 from .forward import ForwardMode
 from .graph import Marks
 from .modules import watch_modules
+from .survival.tracing import GuardedMode, GuardedUpdates
 from .updates import Updates
 from .values import Values
 from .variables import Variables
+from .watching import Watcher
 
 
 def attach(recorder: Recorder, undo: ExitStack) -> None:
     if not recorder.in_users_thread:
         recorder.add_blind_spot("PyTorch was imported by another thread and was not checked.")
         return
+    watch_cuda_graphs(recorder, undo)
+    if recorder.light:
+        Watcher(recorder).attach(undo)
+    else:
+        _trace_every_op(recorder, undo)
+
+
+def _trace_every_op(recorder: Recorder, undo: ExitStack) -> None:
     marks = Marks()
     variables = Variables(recorder)
     values = Values(recorder, variables, marks)
-    mode = ForwardMode(recorder, values, marks)
+    guarded = GuardedMode(recorder, values, marks, variables) if recorder.stopping else None
+    mode = guarded or ForwardMode(recorder, values, marks)
     backward = Backward(recorder, mode, values, marks)
-    updates = Updates(recorder, mode, values, variables, backward)
+    if guarded:
+        updates: Updates = GuardedUpdates(recorder, guarded, values, variables, backward)
+    else:
+        updates = Updates(recorder, mode, values, variables, backward)
 
     def in_parameter(kind: type, data: object = None, *_: Any, **__: Any) -> Around:
         if isinstance(data, torch.Tensor):
@@ -42,11 +56,12 @@ def attach(recorder: Recorder, undo: ExitStack) -> None:
 
     undo.callback(values.clear)
     undo.callback(internals.remove_mode, mode)
-    watch_cuda_graphs(recorder, undo)
     backward.watch(undo)
     updates.watch(undo)
     watch_custom_functions(recorder, mode, undo)
     watch_modules(recorder, mode, variables, updates.resume_after_exception, undo)
+    if guarded:
+        guarded.watch(undo)
     surround(undo, recorder, torch.nn.Parameter, "__new__", in_parameter)
     when_imported(
         undo, internals.COMPILER_MODULE, lambda: _run_compiled_code_eagerly(recorder, undo)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from types import FrameType
 from typing import Any
@@ -23,23 +23,26 @@ RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 CALL_MODULE = (torch.nn.Module, "_call_impl")
 #: `Function.apply` ends here, even where the user bound it to a name before the check.
 APPLY_FUNCTION = (_SingleLevelFunction, "apply")
+#: Runs a custom function's backward rule.
+APPLY_BACKWARD = (torch.autograd.function.BackwardCFunction, "apply")
 COMPILER_MODULE = "torch._dynamo"
 
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 is_wrapped: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
-_transforms_active = _C._are_functorch_transforms_active
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 _dispatch_modes = _C._len_torch_dispatch_stack
-_NoOverrides = _C.DisableTorchFunction
+no_overrides: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
+no_autocast: Callable[[], AbstractContextManager[object]] = _C._DisableAutocast
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
 def unobserved() -> AbstractContextManager[object]:
     """Hide our own ops from modes (ours too), tensor subclasses and `torch.func` transforms."""
-    if not (_transforms_active() or _dispatch_modes()):
-        return _NoOverrides()  # type: ignore[no-any-return]
+    if not (in_transform() or _dispatch_modes()):
+        return no_overrides()
     guards = ExitStack()
-    for guard in (_NoOverrides, _C._DisableFuncTorch, _C._DisableTorchDispatch):
+    for guard in (no_overrides, _C._DisableFuncTorch, _C._DisableTorchDispatch):
         guards.enter_context(guard())
     return guards
 
@@ -59,7 +62,80 @@ def in_backward() -> bool:
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
     """Of dense tensors; in a few kernels where they are of one dtype and on one accelerator."""
-    return list(torch._foreach_norm(tensors))
+    half = tensors[0].dtype in (torch.float16, torch.bfloat16)
+    return list(torch._foreach_norm(tensors, dtype=torch.float32 if half else None))
+
+
+def by_device_and_dtype(tensors: list[Tensor]) -> list[tuple[list[Tensor], list[int]]]:
+    """Groups, each with its tensors' positions."""
+    groups = _C._group_tensors_by_device_and_dtype([tensors], True) if tensors else {}
+    return [(lists[0], positions) for lists, positions in groups.values()]
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for group, positions in by_device_and_dtype(targets):
+        torch._foreach_copy_(group, [sources[position] for position in positions])
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for tensors that share memory; 0 for one that has none of its own."""
+    try:
+        return int(_C._storage_id(tensor))
+    except RuntimeError:
+        return 0
+
+
+def is_same_view(one: Tensor, other: Tensor) -> bool:
+    shared = storage_key(one) == storage_key(other) != 0
+    return shared and one.dtype is other.dtype and one.is_set_to(other)
+
+
+def is_autocast_on() -> bool:
+    return bool(_C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps"))
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def children_of(module: torch.nn.Module) -> Iterable[torch.nn.Module]:
+    return [child for child in module._modules.values() if child is not None]
+
+
+def is_stateless(module: torch.nn.Module) -> bool:
+    return not (module._modules or module._parameters or module._buffers)
+
+
+def scale_of(scaler: Any) -> Tensor:
+    """A loss scaler's factor, without the read-back of `get_scale`."""
+    scale = getattr(scaler, "_scale", None)
+    return torch.tensor(scaler.get_scale()) if scale is None else scale
+
+
+def clipping_functions() -> list[tuple[object, str]]:
+    """(owner, attribute) of the two halves of `clip_grad_norm_`, however that was imported."""
+    owner = torch.nn.utils.clip_grad
+    return [(owner, n) for n in ("_get_total_norm", "_clip_grads_with_norm_") if hasattr(owner, n)]
+
+
+def default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cpu":
+        return torch.default_generator
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    if device.type not in ("cuda", "xpu"):
+        return None
+    module = torch.get_device_module(device)
+    current = module.current_device()  # which also makes the generators
+    generator: torch.Generator = module.default_generators[
+        current if device.index is None else device.index
+    ]
+    return generator
+
+
+def default_generators() -> list[torch.Generator]:
+    """Those of the devices that are in use."""
+    return [torch.default_generator, *torch.cuda.default_generators, *torch.xpu.default_generators]
 
 
 def version(tensor: Tensor) -> int:
@@ -99,6 +175,30 @@ def compiler_stance_hook() -> tuple[object, str]:
 def is_compiled_call(frame: FrameType) -> bool:
     """Whether the frame that asks is `torch.compile`'s, not `torch.compiler.disable`'s."""
     return frame.f_code.co_name == "compile_wrapper"
+
+
+def compiler_switch() -> tuple[object, str]:
+    """(owner, attribute) of a function that a compiled call uses as it begins and as it ends."""
+    return sys.modules[f"{COMPILER_MODULE}.eval_frame"], "_maybe_set_eval_frame"
+
+
+def compiled_arguments(frame: FrameType) -> list[Any]:
+    """Of the compiled call that this frame makes."""
+    return [*frame.f_locals["args"], *frame.f_locals["kwargs"].values()]
+
+
+def never_compile(*functions: Callable[..., Any], callees: bool = False) -> None:
+    """Keep the compiler from taking our wrappers for frames of the code that it compiles."""
+    frames = _C._dynamo.eval_frame
+    inner = frames._FrameAction.SKIP if callees else frames._FrameAction.DEFAULT
+    for function in functions:
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, inner)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def has_mode(mode: TorchFunctionMode) -> bool:
+    count = _C._len_torch_function_stack()
+    return bool(count) and (_C._get_function_stack_at(count - 1) is mode or mode in _modes())
 
 
 def _modes() -> list[TorchFunctionMode]:

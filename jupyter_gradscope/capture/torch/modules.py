@@ -38,7 +38,7 @@ def watch_modules(
             if not outer:
                 recorder.before_change("torch", module)
             mode.scope = variables.path_of(module, outer)
-            whole = _may_take_fast_path(module, args)
+            whole = may_take_fast_path(module, args)
         try:
             if whole and internals.remove_mode(mode):
                 yield from as_one_op(module, args, kwargs)
@@ -63,7 +63,7 @@ def watch_modules(
     surround(undo, recorder, *internals.CALL_MODULE, in_module)
 
 
-def _may_take_fast_path(module: nn.Module, args: tuple[Any, ...]) -> bool:
+def may_take_fast_path(module: nn.Module, args: tuple[Any, ...]) -> bool:
     """Inference has fused kernels, with other results, that any function mode turns off."""
     if type(module) not in _WITH_FAST_PATH or module.training:
         return False

@@ -78,19 +78,19 @@ class _Part:
     put: Callable[[Any, Any], None]
 
     def size(self, owner: Any) -> int:
-        return sum(_dense(tensor).nbytes for tensor in _tensors(self.get(owner)))
+        return sum(_dense(tensor).nbytes for tensor in tensors_of(self.get(owner)))
 
     def save(self, owner: Any) -> Any:
         with internals.unobserved(), torch.inference_mode(False):
-            return _map(self.get(owner), Tensor, _Copy.of)
+            return map_state(self.get(owner), Tensor, _Copy.of)
 
     def load(self, owner: Any, saved: Any) -> None:
         with internals.unobserved(), torch.no_grad():
-            self.put(owner, _map(saved, _Copy, _Copy.tensor))
+            self.put(owner, map_state(saved, _Copy, _Copy.tensor))
 
     def is_finite(self, owner: Any) -> bool:
         with internals.unobserved():
-            tensors = [_dense(tensor) for tensor in _tensors(self.get(owner))]
+            tensors = [_dense(tensor) for tensor in tensors_of(self.get(owner))]
             return all(bool(t.isfinite().all()) for t in tensors if t.dtype in _MEASURABLE)
 
     def checksum(self, owner: Any) -> int:
@@ -106,7 +106,7 @@ _MEASURABLE = {
 
 
 def _tensor_parts(tensor: Tensor) -> Iterator[tuple[object, Part]]:
-    if not _has_numbers(tensor):
+    if not has_numbers(tensor):
         return
     if tensor.requires_grad:
         yield tensor, _WEIGHT
@@ -115,7 +115,7 @@ def _tensor_parts(tensor: Tensor) -> Iterator[tuple[object, Part]]:
         yield tensor, _FROZEN
 
 
-def _has_numbers(tensor: Tensor) -> bool:
+def has_numbers(tensor: Tensor) -> bool:
     return internals.has_plain_numbers(tensor) and not (
         nn.parameter.is_lazy(tensor)
         or internals.is_wrapped(tensor)
@@ -127,7 +127,7 @@ def _has_numbers(tensor: Tensor) -> bool:
     )
 
 
-def _put_content(tensor: Tensor, saved: Tensor) -> None:
+def put_content(tensor: Tensor, saved: Tensor) -> None:
     """In place, since optimizers and other modules hold this very tensor."""
     if tensor.shape == saved.shape and 0 not in _dense(tensor).stride():
         tensor.copy_(saved)
@@ -141,15 +141,15 @@ def _put_gradient(tensor: Tensor, saved: Tensor | None) -> None:
 
 def _buffers(module: nn.Module) -> dict[str, Tensor]:
     buffers = module.named_buffers(recurse=False, remove_duplicate=False)
-    return {name: buffer for name, buffer in buffers if _has_numbers(buffer.detach())}
+    return {name: buffer for name, buffer in buffers if has_numbers(buffer.detach())}
 
 
 def _put_buffers(module: nn.Module, saved: dict[str, Tensor]) -> None:
     """By name, since a module may assign a new tensor to its buffer at every step."""
     for name, content in saved.items():
         buffer = getattr(module, name, None)
-        if isinstance(buffer, Tensor) and _has_numbers(buffer):
-            _put_content(buffer, content)
+        if isinstance(buffer, Tensor) and has_numbers(buffer):
+            put_content(buffer, content)
         else:
             setattr(module, name, content)
 
@@ -158,14 +158,14 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _optimizer_state(optimizer: Optimizer) -> Any:
+def optimizer_state(optimizer: Optimizer) -> Any:
     """Not `state_dict`, which runs the user's hooks, and whose loading changes dtypes."""
     groups = optimizer.param_groups
     settings = [{key: group[key] for key in group if key != "params"} for group in groups]
     return settings, [optimizer.state.get(parameter) for parameter in _parameters(optimizer)]
 
 
-def _put_optimizer_state(optimizer: Optimizer, saved: Any) -> None:
+def put_optimizer_state(optimizer: Optimizer, saved: Any) -> None:
     settings, states = saved
     for group, setting in zip(optimizer.param_groups, settings, strict=False):
         group.update(setting)
@@ -177,32 +177,36 @@ def _put_optimizer_state(optimizer: Optimizer, saved: Any) -> None:
 
 def _put_state_dict(owner: Any, saved: Any) -> None:
     owner.load_state_dict(saved)
-    if isinstance(owner, torch.amp.GradScaler) and owner.is_enabled():
-        # A stop between `unscale_` and `update` would make the next `unscale_` raise.
-        vars(owner).get("_per_optimizer_states", {}).clear()
+    if isinstance(owner, torch.amp.GradScaler):
+        forget_unscaling(owner)
 
 
-_WEIGHT = _Part(Role.WEIGHT, lambda tensor: tensor, _put_content)
-_FROZEN = _Part(Role.FROZEN, lambda tensor: tensor, _put_content)
+def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
+    """A stop between `unscale_` and `update` would make the next `unscale_` raise."""
+    vars(scaler).get("_per_optimizer_states", {}).clear()
+
+
+_WEIGHT = _Part(Role.WEIGHT, lambda tensor: tensor, put_content)
+_FROZEN = _Part(Role.FROZEN, lambda tensor: tensor, put_content)
 _GRADIENT = _Part(Role.GRADIENT, lambda tensor: tensor.grad, _put_gradient)
 _BUFFERS = _Part(Role.OTHER, _buffers, _put_buffers)
-_OPTIMIZER = _Part(Role.OTHER, _optimizer_state, _put_optimizer_state)
+_OPTIMIZER = _Part(Role.OTHER, optimizer_state, put_optimizer_state)
 _STATE_DICT = _Part(Role.OTHER, lambda owner: owner.state_dict(), _put_state_dict)
 
 
-def _map(state: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+def map_state(state: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
     if isinstance(state, kind):
         return convert(state)
     if type(state) is dict:
-        return {key: _map(value, kind, convert) for key, value in state.items()}
+        return {key: map_state(value, kind, convert) for key, value in state.items()}
     if type(state) in (list, tuple):
-        return type(state)(_map(value, kind, convert) for value in state)
+        return type(state)(map_state(value, kind, convert) for value in state)
     return state
 
 
-def _tensors(state: Any) -> list[Tensor]:
+def tensors_of(state: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    _map(state, Tensor, found.append)
+    map_state(state, Tensor, found.append)
     return found
 
 

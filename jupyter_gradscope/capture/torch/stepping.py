@@ -53,6 +53,9 @@ class Stepping(ABC):
     def _record(self, optimizer: Optimizer, skipped: bool) -> None:
         """A step has ended, or a loss scaler has left it out."""
 
+    def _begin(self) -> None:  # noqa: B027
+        """A step is about to begin. A stop may be raised here."""
+
     def _settle(self) -> None:  # noqa: B027
         """The step that was recorded has not stopped the run."""
 
@@ -83,6 +86,7 @@ class Stepping(ABC):
         self.resume_after_exception()
         if self._step is not None:
             return False
+        self._begin()
         self._step = frame
         internals.remove_mode(self._mode)
         return True

@@ -34,6 +34,9 @@ class Variables:
         variable: Variable | None = self._variables.get(tensor)
         return variable
 
+    def tensors(self) -> list[tuple[Tensor, Variable]]:
+        return list(self._variables.items())
+
     def of(self, tensor: Tensor) -> Variable | None:
         """The variable that a tensor is, if it is a parameter, a buffer or a trainable leaf."""
         variable = self.known(tensor) or self._meet(tensor)

@@ -1,0 +1,135 @@
+"""Prepares, in every step, for the stop that may end it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ....source import Site
+from ....source.scopes import users_variables
+from ...recorder import Recorder
+from ...rescue import Rescue
+from .. import internals, measure, norms, state
+from ..stepping import state_of, trained_by
+from ..variables import Variables
+from . import safety
+from .inputs import Inputs
+from .journal import SMALL_BUFFER, Journal, has_room, is_plain
+
+
+class Survival:
+    """A stop comes before the optimizer wherever it can. What comes earlier is journalled."""
+
+    def __init__(self, recorder: Recorder, variables: Variables) -> None:
+        self._recorder = recorder
+        self._variables = variables
+        self.journal = Journal()
+        self.inputs = Inputs(variables)
+        self._scalers: WeakSet[Any] = WeakSet()
+        #: The state, by identity, that each optimizer is known to keep within bounds.
+        self._sound: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        #: Whether the step has changed weights of which there is no copy.
+        self._unsaved = False
+        #: Whether an update has been committed since the last gradient call.
+        self._updated = False
+        self._expects_updates: bool | None = None
+
+    def note_scaler(self, scaler: Any) -> None:
+        if isinstance(scaler, torch.amp.GradScaler):
+            self._scalers.add(scaler)
+
+    def before_write(self, variable: Tensor) -> Tensor | None:
+        """Before the step writes to a weight or buffer. Gives a copy of it, if there is room."""
+        if not (is_plain(variable) and has_room([variable])):
+            self._unsaved = True
+            return None
+        copy = variable.detach().clone()
+        self.journal.save(variable, copy)
+        return copy
+
+    def before_write_between_steps(self, weight: Tensor) -> None:
+        """Such as a projection after the optimizer's step, which stays unless it does damage."""
+        if is_plain(weight) and weight.nbytes <= SMALL_BUFFER:
+            self.journal.save(weight, if_spoiled=True)
+
+    def before_step(
+        self, optimizer: Optimizer, closure_next: bool, largest: float | None = None
+    ) -> bool:
+        """Whether the step is sure to be finite. `largest` bounds its weights and gradients."""
+        if closure_next and safety.is_bounded(optimizer):
+            return False
+        if safety.has_safe_settings(optimizer) and self._is_within_bounds(optimizer, largest):
+            self._sound[optimizer] = id(optimizer.state)
+            self._unsaved = True
+            return True
+        self._sound.pop(optimizer, None)
+        self._unsaved |= not self.journal.save_optimizer(optimizer)
+        return False
+
+    def before_pass(self, site: Site, final: bool) -> None:
+        self._updated = False
+        if final:
+            self.inputs.end_round(site)
+
+    def after_healthy_pass(self, final: bool) -> None:
+        """In a run without updates, each final gradient call ends a step."""
+        if self._expects_updates is None:
+            things = (thing for _, thing in users_variables(sys._getframe()))
+            self._expects_updates = any(issubclass(type(thing), Optimizer) for thing in things)
+        if final and not (self._expects_updates or self._sound):
+            self.journal.commit()
+
+    def after_healthy_update(self) -> None:
+        self._expects_updates = self._updated = True
+        self._unsaved = False
+        self.journal.commit()
+
+    def rescue(self) -> Rescue | None:
+        if not self._variables.tensors():
+            return None  # the step was another framework's
+        with internals.unobserved():
+            batch = self.inputs.batch()
+            self.journal.roll_back()
+            self._clear_gradients()
+            for scaler in self._scalers:
+                state.forget_unscaling(scaler)
+            shortfall = self._shortfall()
+        self._unsaved = False
+        return Rescue(batch, measure.to_numpy, shortfall)
+
+    def _is_within_bounds(self, optimizer: Optimizer, largest: float | None) -> bool:
+        unknown: list[Tensor] = []
+        if largest is None:
+            unknown += (t for p in trained_by(optimizer) if p.grad is not None for t in (p, p.grad))
+        if self._sound.get(optimizer) != id(optimizer.state):
+            unknown += (t for p in trained_by(optimizer) for t in state_of(optimizer, p).values())
+        measured = norms.read_norms([t for t in unknown if norms.is_measurable(t)])
+        return all(norm <= safety.LARGEST for norm in (largest or 0, *measured))
+
+    def _clear_gradients(self) -> None:
+        """Also those that are finite, since they hold a part of the failed step."""
+        fed = self._recorder.trace.fed
+        for tensor, variable in self._variables.tensors():
+            gradient = tensor.grad if tensor.is_leaf else None
+            if gradient is not None and (variable in fed or not norms.is_finite(gradient)):
+                tensor.grad = None
+
+    def _shortfall(self) -> str:
+        if self._recorder.trace.latest.update is None:
+            return ""
+        if self._unsaved:
+            return (
+                "The update could not be undone, because there was no room for a copy of the "
+                "weights: use report.restore() or a checkpoint."
+            )
+        weights = (tensor for tensor, variable in self._variables.tensors() if variable.trainable)
+        if not all(map(norms.is_finite, weights)):
+            return "Some weights are still not finite: use report.restore() or a checkpoint."
+        if self._updated:
+            return "The failing update was undone, but an earlier one of the same step was not."
+        return ""

@@ -1,0 +1,214 @@
+"""Measures each optimizer step: the norm of every weight, and how far it has moved."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ....trace import Change, Update
+from ...patches import Around, surround
+from ...recorder import Recorder
+from .. import internals, norms
+from ..norms import Pending
+from ..stepping import Stepping, gradient_of, state_of, trained_by
+from ..survival import Survival, safety
+from .replay import LostError
+from .sampling import Sample
+from .second_look import SecondLook, run
+from .taping import Taping
+from .weights import Weight, Weights
+from .writes import Writes
+
+#: The numbers of a step that cannot fail are read with the next gradient's. One in so many is read
+#: at once, because the snapshot for `restore` is only taken between steps.
+PROMPT_EVERY = 12
+
+
+@dataclass(slots=True)
+class _Step:
+    optimizer: Optimizer
+    frame: object
+    tensors: list[Tensor]
+    weights: list[Weight]
+    gradients: list[float | None]
+    sample: Sample
+    safe: bool
+    update: Update = field(init=False)
+    #: The weights' norms, then the sizes of their changes, then the state's norms.
+    numbers: Pending = field(init=False)
+
+
+class Steps(Stepping):
+    def __init__(
+        self,
+        recorder: Recorder,
+        mode: Taping,
+        weights: Weights,
+        writes: Writes,
+        survival: Survival,
+        look: SecondLook,
+    ) -> None:
+        super().__init__(recorder, mode)
+        self._taping = mode
+        self._weights = weights
+        self._writes = writes
+        self._survival = survival
+        self._look = look
+        self._samples: WeakKeyDictionary[Optimizer, Sample] = WeakKeyDictionary()
+        self._running: _Step | None = None
+        self._unread: _Step | None = None
+        #: The loss scale for the coming gradient call, which is read back with its gradients.
+        self.scaler: Any = None
+
+    def watch(self, undo: ExitStack) -> None:
+        super().watch(undo)
+        for owner, name in internals.clipping_functions():
+            surround(undo, self._recorder, owner, name, self._clipping)
+
+    @property
+    def unread(self) -> Sequence[Pending]:
+        return (self._unread.numbers,) if self._unread else ()
+
+    def catch_up(self) -> None:
+        """Hand over the last update, if that has waited for a read-back."""
+        step, self._unread = self._unread, None
+        if step is not None:
+            norms.read(step.numbers)
+            self._recorder.lagging = True
+            try:
+                self._hand_over(step, prompt=False)
+            finally:
+                self._recorder.lagging = False
+
+    def _clipping(self, *_: Any, **__: Any) -> Around:
+        self._writes.clipped = True
+        yield from self.untraced()
+
+    def _note_scaler(self, scaler: Any) -> None:
+        self._survival.note_scaler(scaler)
+        self.scaler = scaler if scaler.is_enabled() else None
+
+    def _begin(self) -> None:
+        self._writes.end_update()
+
+    def _prepare(self, optimizer: Optimizer, closure_next: bool) -> None:
+        under_way = self._running is not None and self._running.frame is self._step
+        if under_way or (closure_next and safety.is_bounded(optimizer)):
+            return
+        self.catch_up()
+        tensors, weights, unknown = [], [], []
+        stale = self._writes.gradients_changed
+        for tensor in trained_by(optimizer):
+            gradient = gradient_of(optimizer, tensor)
+            weight = self._weights.of(tensor) if closure_next or gradient is not None else None
+            if weight and weight.variable:
+                tensors.append(tensor)
+                weights.append(weight)
+                if weight.norm is None:
+                    unknown.append((weight, "norm", tensor))
+                if gradient is not None and (stale or weight.gradient is None):
+                    unknown.append((weight, "gradient", gradient))
+        measured = norms.read_norms([tensor for *_, tensor in unknown]) if unknown else ()
+        for (weight, field_name, _), norm in zip(unknown, measured, strict=True):
+            setattr(weight, field_name, norm)
+        bounds = [weight.norm or 0 for weight in weights] + [w.gradient or 0 for w in weights]
+        largest = math.fsum(bounds) if all(map(math.isfinite, bounds)) else math.inf
+        safe = self._survival.before_step(optimizer, closure_next, largest)
+        exact = stale or not (self._writes.clipped or self._writes.scaled or closure_next)
+        sample = self._samples.get(optimizer)
+        if sample is None or not sample.is_of(tensors):
+            sample = self._samples[optimizer] = Sample(tensors)
+        sample.take()
+        gradients = [weight.gradient if exact else None for weight in weights]
+        self._running = _Step(optimizer, self._step, tensors, weights, gradients, sample, safe)
+
+    def _finish(self, optimizer: Optimizer, skipped: bool) -> None:
+        if self._running and self._running.safe:  # so its gradients were finite
+            self._record(optimizer, skipped=False)
+        else:
+            super()._finish(optimizer, skipped)
+
+    def _record(self, optimizer: Optimizer, skipped: bool) -> None:
+        step, self._running = self._running, None
+        update = self._describe(optimizer, skipped)
+        self.catch_up()
+        if step is None or skipped:
+            self._recorder.add_update(update)
+        else:
+            step.update, step.frame = update, None
+            state = [] if step.safe else self._state(step)
+            step.numbers = norms.norms_of(
+                [*step.tensors, *step.sample.changes(step.tensors), *state]
+            )
+            for weight in step.weights:
+                weight.gradient = None
+            if step.safe and self._step_count % PROMPT_EVERY:
+                self._unread = step
+            else:
+                norms.read(step.numbers)
+                self._hand_over(step, prompt=True)
+        self._writes.after_update()
+
+    def _settle(self) -> None:
+        self._survival.after_healthy_update()
+
+    def _state(self, step: _Step) -> list[Tensor]:
+        tensors = (t for p in step.tensors for t in state_of(step.optimizer, p).values())
+        return [tensor for tensor in tensors if norms.is_measurable(tensor)]
+
+    def _hand_over(self, step: _Step, prompt: bool) -> None:
+        numbers, changes = step.numbers.numbers, step.update.changes
+        sizes = step.sample.sizes(numbers[len(step.weights) :])
+        for weight, gradient, norm, size in zip(
+            step.weights, step.gradients, numbers, sizes, strict=False
+        ):
+            variable = weight.variable
+            assert variable is not None
+            before = None if weight.norm is None else weight.with_norm(weight.norm, variable)
+            applied = None if gradient is None else weight.with_norm(gradient)
+            changes.append(
+                Change(variable, before, applied, weight.with_norm(norm, variable), size=size)
+            )
+            weight.norm = norm
+        if not math.isfinite(sum(numbers)):
+            self._in_full(step, prompt)
+        self._recorder.add_update(step.update)
+
+    def _in_full(self, step: _Step, prompt: bool) -> None:
+        """What a full check would have recorded, with the ops that went into a bad gradient."""
+        find: Callable[[Any], Any] = self._taping.tape.find
+        gradients = [
+            gradient_of(step.optimizer, tensor) if prompt else None for tensor in step.tensors
+        ]
+        slots = [None if g is None or norms.is_finite(g) else find(g) for g in gradients]
+        ops = []
+        with self._look.replaying() as replay:
+            if any(slots):
+                try:
+                    run(replay, [slot for slot in slots if slot])
+                    ops = replay.rehearsal.recorder.ops
+                except LostError as reason:
+                    self._recorder.add_blind_spot(f"The update could not be replayed: {reason}.")
+            values = replay.rehearsal.values
+            rows = zip(step.update.changes, step.tensors, gradients, slots, strict=True)
+            for change, tensor, gradient, slot in rows:
+                if (copy := self._survival.journal.copy_of(tensor)) is not None:
+                    change.before = values.measure(copy, shared=True)
+                    change.before.variable = change.variable
+                if gradient is not None:
+                    again = replay.value_of(slot) if ops else None
+                    explained = again is not None and again.producer and not again.finite
+                    change.gradient = again if explained else values.measure(gradient, shared=True)
+                change.after = values.measure(tensor, shared=True)
+                change.after.variable = change.variable
+                state = state_of(step.optimizer, tensor)
+                change.state = {key: values.measure(t, shared=True) for key, t in state.items()}
+        if ops:
+            replay.rehearsal.recorder.hand_over(self._recorder)
