@@ -217,7 +217,7 @@ def _lines(bad: Array, noun: str) -> str:
 
 def _find_hider(trace: Trace, value: Value) -> Op | None:
     """The op that drops a non-finite value from the forward pass."""
-    consumers = flow.consumers(trace.latest.ops)
+    consumers = flow.consumers(op for op in trace.latest.ops if op.derived_from is None)
     queue, seen = [value], {value}
     for current in queue:
         for op in consumers[current]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..source.dependence import may_depend, numpy_reader
-from ..trace import Op, Pass, Segment, Value, vocabulary
+from ..trace import Op, Pass, Segment, Trace, Value, vocabulary
 from . import flow, wording
 
 
@@ -112,6 +112,15 @@ class Upstream:
         if op.name in vocabulary.ESCAPES | vocabulary.CUTS | vocabulary.STEPS or op in self._copies:
             return True
         return operand.tracked and (not result.tracked or (op, operand) in self._refused)
+
+
+def other_call_behind(op: Op, call: Pass, trace: Trace) -> Pass | None:
+    """Another gradient call that relies on a `detach`, as a GAN's discriminator's does."""
+    others = (each for segment in trace.segments for each in segment.passes)
+    for other in others if op.name == "detach" else ():
+        if other.site is not call.site and op.outputs[0] in flow.ancestors(other.roots):
+            return other
+    return None
 
 
 def _read_by_numpy(ops: list[Op]) -> Iterator[Op]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..source import Site
+from ..source import Site, place_of
 from ..trace import Op, Pass, Phase, Round, Trace, Update, Value, Variable, vocabulary
 from . import blocks, flow, wording
-from .cuts import Cut, Upstream, describe
+from .cuts import Cut, Upstream, describe, other_call_behind
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
 
 _ADDING = {"add", "sub", "add_n"}
@@ -57,6 +57,11 @@ def _unanswered(
         fact = f"{wording.listed(list(values))} {verb} no gradient."
         found = _from_cut(round_, cut := next(iter(cuts)), fact, list(values.values()), nothing)
         found.modules = blocks.where(cut.op, (each.op for each in cuts))
+        if other := other_call_behind(cut.op, call, trace):
+            found.advice = (
+                f"Detach it only for the loss that is differentiated at {place_of(other.site.span)}"
+                ", and give this one the tensor itself."
+            )
         yield found
     used = {value.variable or value for value in upstream.values}
     for target in asked:

@@ -58,21 +58,25 @@ def fixes_for(fault: Fault, around: Surroundings, rules: Iterable[Rule]) -> Iter
 def first_that_passes(
     instances: Iterable[Instance], around: Surroundings, fault: Fault | None
 ) -> Attempt | None:
+    ways: list[tuple[int, Instance, Written, str]] = []
     for instance in instances:
         with candidate(instance.rule.id):
             instance = _with_whole_call(instance, around)
             home = Written.of(_edited_op(instance))
-            for dialect in dialects_for(home, instance.match.root.engine.framework):
-                with candidate(instance.rule.id):
-                    draft = Draft(home.syntax)
-                    changes = _rewrite(instance, dialect, draft)
-                    _require_unshared(instance, changes, around)
-                    stretch = around.stretch(instance.match, fault)
-                    verdict = verify(stretch, changes, instance.rule, bool(fault and fault.failed))
-                    upstream = fault is not None and fault.op not in instance.match.ops
-                    if verdict is NOT_TRIED and (upstream or instance.rule.needs_trial):
-                        raise Rejected("without the numbers it would be a guess")
-                    return Attempt(instance, dialect, draft, verdict)
+            dialects = dialects_for(home, instance.match.root.engine.framework)
+            ways += ((rank, instance, home, dialect) for rank, dialect in enumerate(dialects))
+    # Code in `keras.ops` stays portable if any form of the rule allows it.
+    for _, instance, home, dialect in sorted(ways, key=lambda way: way[0]):
+        with candidate(instance.rule.id):
+            draft = Draft(home.syntax)
+            changes = _rewrite(instance, dialect, draft)
+            _require_unshared(instance, changes, around)
+            stretch = around.stretch(instance.match, fault)
+            verdict = verify(stretch, changes, instance.rule, bool(fault and fault.failed))
+            upstream = fault is not None and fault.op not in instance.match.ops
+            if verdict is NOT_TRIED and (upstream or instance.rule.needs_trial):
+                raise Rejected("without the numbers it would be a guess")
+            return Attempt(instance, dialect, draft, verdict)
     return None
 
 
@@ -139,7 +143,9 @@ def _with_whole_call(instance: Instance, around: Surroundings) -> Instance:
     """What is replaced is a call, so the pattern must account for the last of its ops."""
     match = instance.match
     while " = " not in instance.rewrite and (
-        inner := [op for op in around.readers(match.root) if is_internal(op, match.root.outputs[0])]
+        inner := [
+            op for op in around.own_readers(match.root) if is_internal(op, match.root.outputs[0])
+        ]
     ):
         if len(inner) > 1 or inner[0].name not in ("reshape", "identity", "cast"):
             raise CannotEdit("the pattern ends inside a library's call")
@@ -158,6 +164,6 @@ def _require_unshared(instance: Instance, changes: list[Change], around: Surroun
     match = instance.match
     if instance.rule.exact and any(isinstance(change.target, Use) for change in changes):
         for op in match.ops - {match.root}:
-            readers = (r for r in around.readers(op) if any(v.floating for v in r.outputs))
+            readers = (r for r in around.own_readers(op) if any(v.floating for v in r.outputs))
             if op.outputs[0].tracked and not match.ops.issuperset(readers):
                 raise CannotEdit("the unmasked result is used elsewhere too")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..diagnose import Diagnosis, Kind, Mechanism
+from ..diagnose.cuts import other_call_behind
 from ..rules import RULES, connections
 from ..trace import Op, Trace, vocabulary
 from . import optimizers, switches, tapes
@@ -50,6 +51,8 @@ def _candidates(diagnosis: Diagnosis, trace: Trace) -> Iterator[Fix]:
 
 
 def _reconnections(diagnosis: Diagnosis, op: Op, trace: Trace) -> Iterator[Fix]:
+    if diagnosis.call and other_call_behind(op, diagnosis.call, trace):
+        return  # without the cut, that call would free the graph before this one
     if op.name in vocabulary.ESCAPES | vocabulary.CUTS:
         from .round_trips import reconnect  # libcst takes a while to import
 

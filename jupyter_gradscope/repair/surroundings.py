@@ -47,6 +47,10 @@ class Surroundings:
     def readers(self, op: Op) -> list[Op]:
         return [reader for value in op.outputs for reader in self._readers.get(value, ())]
 
+    def own_readers(self, op: Op) -> list[Op]:
+        """Without the backward ops that `torch.func.grad` or `create_graph` makes forward ones."""
+        return [reader for reader in self.readers(op) if reader.derived_from is None]
+
     def in_order(self, ops: Iterable[Op]) -> list[Op]:
         return sorted(ops, key=lambda op: self._order.get(op, -1))
 
@@ -88,7 +92,7 @@ class Surroundings:
         """The op that makes finite again what `op` did not leave so."""
 
         def readers_of_bad(each: Op) -> list[Op]:
-            return [] if all(value.finite for value in each.outputs) else self.readers(each)
+            return [] if all(value.finite for value in each.outputs) else self.own_readers(each)
 
         for later in itertools.islice(_breadth_first(op, readers_of_bad), _REACH):
             result = later.outputs[0] if later.outputs else None

@@ -21,7 +21,8 @@ _LIBRARY_FOLDERS = tuple(
     for folder in (*map(sysconfig.get_path, ("stdlib", "scripts")), *site.getsitepackages())
     if folder != sysconfig.get_config_var("prefix")
 )
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+#: Transformers keeps a downloaded model's own code in the last.
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages", "transformers_modules"}
 
 
 @dataclass(frozen=True)

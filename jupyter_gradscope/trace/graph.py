@@ -55,6 +55,8 @@ class Value:
     inner: Value | None = None
     #: The exact Euclidean norm, which every gradient in `Pass.gradients` has.
     norm: float | None = None
+    #: Under PyTorch's `vmap`: the levels that map over its first axes, which its ops do not see.
+    mapped: tuple[int, ...] = ()
     #: The numbers, for the probe. They are dropped soon after the segment ends.
     held: Held | None = None
 

@@ -36,6 +36,8 @@ class Operand(NamedTuple):
     array: Array
     #: The dtype to compute in; `number` asks for a plain Python number.
     dtype: str
+    #: As `Value.mapped`.
+    mapped: tuple[int, ...] = ()
 
 
 class Evaluation(NamedTuple):
@@ -105,7 +107,8 @@ def evaluate(
         if numbers is None:
             return None
         widest = "complex128" if value.dtype.startswith("complex") else "float64"
-        operands.append(Operand(numbers, widest if wide and value.floating else value.dtype))
+        dtype = widest if wide and value.floating else value.dtype
+        operands.append(Operand(numbers, dtype, value.mapped))
     try:
         return engine.evaluate(function, operands, incoming)
     except Exception:

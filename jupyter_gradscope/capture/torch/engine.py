@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...trace import Array
 from ...trace.probe import Evaluation, Operand
-from . import internals
+from . import func_internals, internals
 from .measure import to_numpy
 
 
@@ -31,6 +31,7 @@ class TorchEngine:
         operands: Sequence[Operand],
         incoming: Sequence[Array | None] | None,
     ) -> Evaluation:
+        function = _under_vmap(function, operands)
         with self._apart_from_the_run():
             arguments = [self._argument(operand, incoming is not None) for operand in operands]
             with torch.autocast(
@@ -48,6 +49,7 @@ class TorchEngine:
         accelerators = [] if self.device.type == "cpu" else [self.device]
         with (
             internals.unobserved(),
+            func_internals.outside_transforms(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(False),
@@ -85,6 +87,14 @@ class TorchEngine:
                 if gradient is not None:
                     found[id(leaf)] = to_numpy(gradient)
         return [found.get(id(argument)) for argument in arguments]
+
+
+def _under_vmap(function: Callable[..., Any], operands: Sequence[Operand]) -> Callable[..., Any]:
+    """So that axes and shapes mean what they meant to the user's code."""
+    for level in sorted({level for operand in operands for level in operand.mapped}, reverse=True):
+        axes = tuple(0 if level in operand.mapped else None for operand in operands)
+        function = torch.vmap(function, axes)
+    return function
 
 
 _engine = functools.cache(TorchEngine)

@@ -135,7 +135,6 @@ class ForwardMode(TorchFunctionMode):
         name = kind.name
         if name in ("max", "min") and len(tensors) == 2:
             name += "imum"
-        repeatable = kind.repeatable and not any(map(internals.is_wrapped, tensors))
         op = Op(
             name,
             self._recorder.sites.of(caller),
@@ -143,7 +142,7 @@ class ForwardMode(TorchFunctionMode):
             inputs,
             scope=self.scope,
             attrs=call.constants(name, kind.spelling) if args or kwargs else {},
-            function=call if repeatable else None,
+            function=call if kind.repeatable else None,
         )
         edges = [graph.edge_of(x) for x in operands] if torch.is_grad_enabled() else []
         return Started(op, kind, operands, edges, targets, internals.next_node_number())

@@ -15,7 +15,7 @@ from ...source import Site, name_of
 from ...source.scopes import local_name_of
 from ...trace import LIMITS, Op, Value
 from ..recorder import Recorder
-from . import graph, internals, measure, readback
+from . import func_internals, graph, internals, measure, readback
 from .engine import engine_for
 from .held import HeldTensor
 from .variables import Variables
@@ -105,7 +105,10 @@ class Values:
             recorder.add_blind_spot(f"The numbers in {kind} tensors cannot be read.")
             return Value((), "unknown", tracked=tracked)
         alias = plain.detach()
-        value = Value(tuple(alias.shape), dtype, tracked=tracked)
+        axes = func_internals.batch_axes(tensor) if plain is not tensor else None
+        if axes:
+            alias = alias.movedim(tuple(axes.values()), tuple(range(len(axes))))
+        value = Value(tuple(alias.shape), dtype, tracked=tracked, mapped=tuple(axes or ()))
         if same_as is not None:
             readback.ledger_for(alias).copy(value, same_as)
         elif dtype in LIMITS:
