@@ -196,11 +196,13 @@ def test_a_generators_fault_is_found_after_the_critics_step():
     def run():
         for x, y, keep in batches(spoiled=True):
             fake = (generator(x).square() * keep[:, None]).sqrt()  # the culprit
-            losses = lambda: critic(fake.detach()).mean() - critic(y).mean(), lambda: -critic(fake).mean()  # noqa: B023
-            for optimizer, loss in zip(optimizers, losses, strict=True):
-                optimizer.zero_grad()
-                loss().backward()
-                optimizer.step()
+            descend(optimizers[0], critic(fake.detach()).mean() - critic(y).mean())
+            descend(optimizers[1], -critic(fake).mean())
+
+    def descend(optimizer, loss):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
 
     report = stopped(run)
     assert report.findings[0].location.source.endswith("# the culprit")

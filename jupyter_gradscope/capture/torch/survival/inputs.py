@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import itertools
 import sys
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -38,10 +37,11 @@ class Inputs:
         self._variables = variables
         self._notes: Notes = {}
         self._round_is_over = False
-        self._site: Site | None = None
-        #: What the call at another place read before this one, such as a generator's noise.
-        self._earlier: list[weakref.ref[Tensor]] = []
-        self._earlier_site: Site | None = None
+        #: The previous round's, and whether this one goes on from its results, as a generator's
+        #: does from the images that the critic has already seen.
+        self._earlier: Notes = {}
+        self._continues = False
+        self._first_node = 0
         self._frozen: Notes | None = None
 
     def note_call(self, module: nn.Module, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
@@ -50,20 +50,21 @@ class Inputs:
         notes = self._open()
         for argument, given in itertools.chain(enumerate(args), kwargs.items()):
             for key, tensor in _items(given):
-                if len(notes) < MAX_INPUTS and tensor.is_leaf:
+                if (node := tensor.grad_fn) is not None:
+                    self._continues |= internals.node_number(node) < self._first_node
+                elif len(notes) < MAX_INPUTS:
                     notes.setdefault(id(tensor), _Note(tensor, type(module), argument, key))
 
     def note_operands(self, operands: Iterable[Any]) -> None:
         """Of an op outside any module whose result has a gradient."""
-        notes = self._open()
         for operand in operands:
             for _, tensor in _items(operand):
-                if len(notes) < MAX_INPUTS and not tensor.requires_grad:
-                    notes.setdefault(id(tensor), _Note(tensor))
+                if not tensor.requires_grad and tensor.dim() and len(self._open()) < MAX_INPUTS:
+                    self._notes.setdefault(id(tensor), _Note(tensor))
 
     def end_round(self, site: Site) -> None:
-        """A gradient call has freed its graph. Its data counts until other data comes."""
-        self._round_is_over, self._site = True, site
+        """A gradient call frees its graph. Its data counts until other data comes."""
+        self._round_is_over, self._first_node = True, internals.next_node_number()
 
     def so_far(self) -> Notes:
         return dict(self._notes)
@@ -73,17 +74,13 @@ class Inputs:
         self._frozen = notes
 
     def batch(self) -> dict[str, Tensor]:
-        notes = list((self._frozen or self._notes).values())
-        variables = users_variables(sys._getframe())
-        names = _names(variables)
-        if self._earlier_site is not self._site and not self._frozen:
-            own = {id(thing) for _, thing in variables}
-            earlier = (ref() for ref in self._earlier)
-            notes[:0] = [_Note(t) for t in earlier if t is not None and id(t) in own]
+        notes = self._frozen or (self._earlier if self._continues else {}) | self._notes
+        held = _held(users_variables(sys._getframe()))
+        names = {id(tensor): name for name, tensor in held}
         batch: dict[str, Tensor] = {}
         seen, unnamed = set(), itertools.count()
-        for note in notes:
-            tensor = _as_the_user_holds_it(note.tensor, names)
+        for note in notes.values():
+            tensor = _as_the_user_holds_it(note.tensor, held)
             name = names.get(id(tensor)) or _argument_name(note)
             if id(tensor) in seen or not self._is_data(tensor, named=name is not None):
                 continue
@@ -103,8 +100,7 @@ class Inputs:
 
     def _open(self) -> Notes:
         if self._round_is_over:
-            self._earlier = [weakref.ref(note.tensor) for note in self._notes.values()]
-            self._earlier_site = self._site
+            self._earlier, self._continues = self._notes, False
             self._notes, self._round_is_over = {}, False
         return self._notes
 
@@ -118,23 +114,23 @@ def _items(thing: Any) -> Iterator[tuple[Any, Tensor]]:
         yield from ((key, item) for key, item in pairs if isinstance(item, Tensor))
 
 
-def _names(variables: list[tuple[str, Any]]) -> dict[int, str]:
-    """The outermost variable that holds each tensor; else its key in a mapping."""
-    keys = {
-        id(tensor): key
-        for _, thing in variables
-        if type(thing) is dict
-        for key, tensor in _items(thing)
-        if isinstance(key, str)
-    }
-    return keys | {id(thing): name for name, thing in variables if issubclass(type(thing), Tensor)}
+def _held(variables: list[tuple[str, Any]]) -> list[tuple[str, Tensor]]:
+    """Tensors by their keys in mappings, then by the user's variables, the outermost last."""
+    mappings = (thing for _, thing in variables if type(thing) is dict)
+    keyed = [(k, t) for thing in mappings for k, t in _items(thing) if isinstance(k, str)]
+    return keyed + [(name, thing) for name, thing in variables if issubclass(type(thing), Tensor)]
 
 
-def _as_the_user_holds_it(tensor: Tensor, names: dict[int, str]) -> Tensor:
+def _as_the_user_holds_it(tensor: Tensor, held: list[tuple[str, Tensor]]) -> Tensor:
     """`labels` for `labels[1:]` or `labels.view(-1)`, but not a data set for one batch of it."""
-    base = internals.base_of(tensor)
-    is_most_of_it = id(base) in names and 2 * tensor.numel() > base.numel()
-    return base if id(tensor) not in names and is_most_of_it else tensor
+    if any(other is tensor for _, other in held) or not (key := internals.storage_key(tensor)):
+        return tensor
+    for _, other in held:
+        if internals.storage_key(other) == key and other.numel() < 2 * tensor.numel():
+            start = other.storage_offset()
+            if start <= tensor.storage_offset() < start + other.numel() >= start + tensor.numel():
+                return other
+    return tensor
 
 
 def _argument_name(note: _Note) -> str | None:
