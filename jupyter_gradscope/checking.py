@@ -164,8 +164,7 @@ class Check:
         if self._stop and self._stop.resume_step is None and not trace.latest.alarm:
             return None  # the model was not put back, so this is the same damage again
         halt = functools.partial(self._halt, cause, trace.step_of(trace.latest.moment))
-        known = cause.mechanism not in (Mechanism.ARRIVAL, Mechanism.LOST)
-        return Halt(halt, str(cause) if known else "")
+        return Halt(halt, "" if cause.mechanism is Mechanism.ARRIVAL else str(cause))
 
     def _fatal(self) -> Diagnosis | None:
         return self._inquiry.damage

@@ -27,7 +27,7 @@ MAX_SEGMENT_PASSES = 32
 class Halt(NamedTuple):
     #: Has the model put back, and gives the exception.
     carry_out: Callable[[], BaseException]
-    #: What other ranks are told of the cause; empty unless it is known to be born here.
+    #: What other ranks are told of the cause; empty if it only arrived here.
     cause: str
 
 
@@ -252,7 +252,7 @@ class Recorder:
             with self._untraced():  # the probe runs ops too
                 trace.add(segment)
                 if not self._stop and (halt := self._examine(trace)):
-                    self.held = self.held or halt
+                    self.held = self.held if self.held and self.held.cause else halt
                 if not self.holding:
                     self.release()
                 trace.age()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ..source import NOWHERE
-from ..trace import Alarm, Op, Pass, Phase, Trace, Update, Value
+from ..source import NOWHERE, place_of
+from ..trace import Alarm, Gradient, Op, Pass, Phase, Trace, Update, Value
 from . import exploding, paths, progress, thresholds, wording
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
 
@@ -25,23 +25,22 @@ def detect(trace: Trace) -> Iterator[Diagnosis]:
 
 def through(trace: Trace, collective: Op, value: Value, symptom: str) -> Diagnosis:
     """`value` is a result of `collective` that is not finite, although its operands were."""
-    own = " What this rank put in was finite." * bool(collective.inputs)
-    sentence = f"{wording.mention(collective)} delivered {wording.tally(value)}.{own}"
-    title = f"{symptom}, which arrived from another rank"
+    place = place_of(collective.site.span)
+    sentence = f"{wording.tally(value)} came from another rank, in the collective at {place}."
+    title = f"{symptom}: {wording.trouble(value)} arrived from another rank"
     return _arrival(trace, Phase.FORWARD, collective.name, title, sentence)
 
 
-def in_reduction(trace: Trace, call: Pass) -> Diagnosis:
-    gradients = [gradient for _, gradient in call.reduced if gradient]
-    worst = max(gradients, key=lambda gradient: gradient.has_nan)
+def in_reduction(trace: Trace, spoiled: Sequence[Gradient], call: Pass | None = None) -> Diagnosis:
+    worst = max(filter(None, (value for _, value in spoiled)), key=lambda value: value.has_nan)
     title = f"{wording.trouble(worst)} gradient, which arrived from another rank"
     sentence = (
-        f"This rank's own loss and gradients were finite. {len(gradients):,} of them were not, "
-        "once they had been summed over the ranks."
+        "This rank's own loss and gradients were finite. The damage came from another rank, when "
+        "the gradients were summed over all of them."
     )
     diagnosis = _arrival(trace, Phase.BACKWARD, "all_reduce", title, sentence)
     diagnosis.call = call
-    diagnosis.reached = [wording.name(target) for target, _ in call.reduced]
+    diagnosis.reached = [wording.name(target) for target, _ in spoiled]
     return diagnosis
 
 
@@ -51,7 +50,7 @@ def _told(trace: Trace, alarm: Alarm) -> Diagnosis:
         sentence = f"It showed on rank {alarm.rank}, and all ranks stop together."
         return _arrival(trace, Phase.BACKWARD, "all_reduce", title, sentence)
     title = f"Stopped by a fault that arrived from rank {alarm.rank}"
-    sentence = f"Rank {alarm.rank} found: {alarm.cause}. All ranks stop together."
+    sentence = f"Another rank, {alarm.rank}, found: {alarm.cause}. All ranks stop together."
     diagnosis = _arrival(trace, Phase.BACKWARD, "all_reduce", title, sentence)
     diagnosis.ranks = [alarm.rank]
     return diagnosis

@@ -28,7 +28,9 @@ def blame_gradient(trace: Trace, call: Pass, birth: Birth) -> Diagnosis:
     operands = backflow.bad_operands(backward)
     faulty = [v for v in (*operands, *op.outputs) if not (v.finite or masks.is_mask(v))]
     gradient = None if position is None else backward.outgoing[position]
-    if faulty or (gradient and gradient.producer and not gradient.producer.derived_from):
+    if op.name in vocabulary.COLLECTIVES and gradient and not faulty:
+        diagnosis = arrivals.through(trace, op, gradient, symptom)
+    elif faulty or (gradient and gradient.producer and not gradient.producer.derived_from):
         # The bad number is older than this backward, or is made by a line of a hand-written one.
         start = faulty[0] if faulty else gradient
         assert start is not None

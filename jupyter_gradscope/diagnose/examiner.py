@@ -123,6 +123,6 @@ def _is_routine(segment: Segment) -> bool:
     """Whether a watch has found nothing in it worth a second look."""
     if segment.ops or segment.failure or segment.alarm:
         return False
-    if any(call.lost or call.reduced or not call.light for call in segment.passes):
+    if any(call.lost or not call.light for call in segment.passes):
         return False
     return not (segment.update and nonfinite.spoiled_by(segment.update))

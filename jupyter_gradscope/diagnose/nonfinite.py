@@ -10,7 +10,19 @@ import math
 import re
 from collections.abc import Iterator
 
-from ..trace import LIMITS, Change, Failure, Op, Pass, Phase, Trace, Update, Value, vocabulary
+from ..trace import (
+    LIMITS,
+    Change,
+    Failure,
+    Gradient,
+    Op,
+    Pass,
+    Phase,
+    Trace,
+    Update,
+    Value,
+    vocabulary,
+)
 from . import arrivals, backflow, flow, reasons, wording
 from .blame import blame_gradient, blame_value, diagnose_op
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
@@ -89,7 +101,7 @@ def _in_pass(trace: Trace, call: Pass, trust_scaler: bool) -> Iterator[Diagnosis
             yield blame_gradient(trace, call, birth)
         places.add(place)
     if call.reduced and not (places or scaled):
-        yield arrivals.in_reduction(trace, call)
+        yield arrivals.in_reduction(trace, call.reduced, call)
 
 
 def _is_scaled(call: Pass) -> bool:
@@ -163,7 +175,9 @@ def _in_update(trace: Trace, update: Update) -> Iterator[Diagnosis]:
     calls = (call for segment in list(trace.segments)[-2:] for call in segment.passes)
     earlier = [found for call in calls for found in _in_pass(trace, call, trust_scaler=False)]
     diagnosis = earlier[0] if earlier else blame_value(trace, carrier, "weights")
-    if not earlier and diagnosis.mechanism is Mechanism.DATA:
+    if not earlier and diagnosis.mechanism is Mechanism.DATA and update.shared:
+        diagnosis = arrivals.in_reduction(trace, [Gradient(carrier, carrier)])
+    elif not earlier and diagnosis.mechanism is Mechanism.DATA:
         diagnosis.site, diagnosis.name = update.site, update.optimizer or diagnosis.name
         diagnosis.title = f"{wording.trouble(carrier)} weights, from a gradient that was left over"
         diagnosis.sentences = [

@@ -42,7 +42,7 @@ def _arrives_with(known: Diagnosis, candidate: Diagnosis) -> bool:
     same_step = known.moment.updates == candidate.moment.updates
     if candidate.mechanism is Mechanism.ARRIVAL:
         return same_step or known.mechanism is Mechanism.ARRIVAL
-    return same_step and (candidate.call is None or candidate.mechanism is Mechanism.LOST)
+    return same_step and candidate.call is None
 
 
 def add_ranks(cause: Diagnosis, again: Diagnosis) -> None:
@@ -68,10 +68,11 @@ def _born_on(diagnosis: Diagnosis) -> list[int]:
 def foreshadows(known: Diagnosis, candidate: Diagnosis) -> bool:
     """Whether a spike at a steep op was only the approach to the pole that it has now met.
 
-    A step that could not be replayed gives way too, to another rank that knows the cause.
+    An arrival at one replica gives way too, to the birth on a replica that is examined later.
     """
-    if known.mechanism is Mechanism.LOST and candidate.mechanism is Mechanism.ARRIVAL:
-        return known.moment.updates == candidate.moment.updates
+    if known.mechanism is Mechanism.ARRIVAL and candidate.mechanism is not Mechanism.ARRIVAL:
+        same_step = known.moment.updates == candidate.moment.updates
+        return same_step and candidate.kind is known.kind and bool(_born_on(candidate))
     steep = known.mechanism is Mechanism.AMPLIFIER and known.subject is None
     return steep and candidate.kind is Kind.NONFINITE and known.site.span == candidate.site.span
 

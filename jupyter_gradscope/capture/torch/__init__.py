@@ -11,7 +11,7 @@ import torch
 from ..imports import when_imported
 from ..patches import Around, surround
 from ..recorder import Recorder
-from . import internals
+from . import distributed, internals
 from .backward import Backward
 from .cuda_graphs import watch_cuda_graphs
 from .custom import watch_custom_functions
@@ -56,6 +56,7 @@ def _trace_every_op(recorder: Recorder, undo: ExitStack) -> None:
 
     undo.callback(values.clear)
     undo.callback(internals.remove_mode, mode)
+    distributed.attach(recorder, mode, variables, values, undo)
     backward.watch(undo)
     updates.watch(undo)
     watch_custom_functions(recorder, mode, undo)

@@ -148,5 +148,7 @@ def kind_of(function: Callable[..., Any]) -> Kind | None:
         in_place=prefix == "i" or raw == "__setitem__" or (raw.endswith("_") and not dunder),
         swapped=prefix == "r" or spelling == "rsub" or function is torch.Tensor.where,
         takes_numbers=name in _NUMBER_OPERANDS,
-        repeatable=not _RANDOM.fullmatch(spelling),
+        repeatable=not (
+            _RANDOM.fullmatch(spelling) or "c10d" in str(getattr(function, "__module__", ""))
+        ),
     )

@@ -175,6 +175,8 @@ class ForwardMode(TorchFunctionMode):
         if not torch.is_grad_enabled() and not op.custom:
             for value in outputs:  # a view claims a gradient even here
                 value.tracked = value.tracked and value.variable is not None
+        if fresh and type(fresh[0]) is not Tensor and _reduces_over_ranks(started.operands, fresh):
+            op.name, op.function = "all_reduce", None
         op.produce(tuple(outputs))
         values.keep_if_spoiled(outputs, zip(op.inputs, started.operands, strict=True))
         if started.edges and any(value.tracked for value in outputs):
@@ -198,6 +200,11 @@ class ForwardMode(TorchFunctionMode):
         value = values.add(tensor, shared=inner is not None)
         value.inner = inner
         return value
+
+
+def _reduces_over_ranks(operands: Sequence[Any], results: Sequence[Tensor]) -> bool:
+    """A `DTensor` does so unasked, as when a sharded gradient's norm is used."""
+    return any(map(internals.is_partial, operands)) and not any(map(internals.is_partial, results))
 
 
 def _plain(number: float) -> float:

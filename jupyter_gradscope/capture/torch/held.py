@@ -36,8 +36,11 @@ class HeldTensor:
         self._census: Census | None = None
 
     def intact(self) -> Tensor | None:
-        if self.tensor is not None and internals.version(self.tensor) != self._version:
+        tensor = self.tensor
+        if tensor is not None and internals.version(tensor) != self._version:
             self.tensor = None
+        elif tensor is not None and internals.is_freed(tensor):
+            return None  # it may be gathered again
         return self.tensor
 
     def array(self) -> Array | None:

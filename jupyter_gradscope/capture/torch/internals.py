@@ -148,10 +148,37 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def unwrap(tensor: Tensor) -> Tensor:
-    """The real tensor inside the wrappers of `torch.func` transforms."""
+    """The real tensor inside the wrappers of `torch.func` transforms, or this rank's shard."""
     while is_wrapped(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    return tensor
+    return tensor if type(tensor) is Tensor else shard_of(tensor)
+
+
+def shard_of(tensor: Any) -> Tensor:
+    """A `DTensor`'s own numbers, on which no op is a collective; any other tensor as it is."""
+    if type(tensor).__name__ == "DTensor":
+        tensor = tensor._local_tensor
+    is_awaited = type(tensor).__name__ == "AsyncCollectiveTensor"
+    return tensor.trigger_wait() if is_awaited else tensor  # type: ignore[no-any-return]
+
+
+def layout_over_ranks(tensor: Any) -> Callable[[Tensor], Tensor] | None:
+    """For a `DTensor`, a function that makes another like it from a shard."""
+    if type(tensor).__name__ != "DTensor":
+        return None
+    kind, spec = type(tensor), tensor._spec
+    return lambda shard: kind(shard, spec, requires_grad=False)
+
+
+def is_partial(tensor: Any) -> bool:
+    """Whether it is a `DTensor` that still has to be reduced over the ranks."""
+    return type(tensor).__name__ == "DTensor" and any(p.is_partial() for p in tensor.placements)
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP takes the memory from under a tensor, and reading it then ends the process."""
+    dense = tensor.layout is torch.strided and not is_wrapped(tensor)
+    return dense and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 
 def unbatch(tensor: Tensor) -> Tensor:

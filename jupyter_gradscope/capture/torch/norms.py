@@ -10,6 +10,8 @@ from torch import Tensor
 
 from . import internals, measure
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 class _Part(NamedTuple):
     positions: Sequence[int]
@@ -32,7 +34,8 @@ def norms_of(tensors: Sequence[Tensor]) -> Pending:
     if not tensors:
         return Pending(0, parts)
     with torch.no_grad(), internals.no_autocast():
-        dense = [t if t.layout is torch.strided else measure.stored(t.detach()) for t in tensors]
+        own = (t if type(t) in _PLAIN else internals.shard_of(t) for t in tensors)
+        dense = [t if t.layout is torch.strided else measure.stored(t.detach()) for t in own]
         for group, positions in internals.by_device_and_dtype(dense):
             parts.append(_Part(positions, torch.stack(internals.norms(group))))
     return Pending(len(tensors), parts)
@@ -41,7 +44,7 @@ def norms_of(tensors: Sequence[Tensor]) -> Pending:
 def norm_of(tensor: Tensor) -> Tensor:
     """As a tensor on the same device."""
     with internals.no_autocast():
-        return internals.norms([measure.stored(tensor.detach())])[0]
+        return internals.norms([measure.stored(internals.shard_of(tensor).detach())])[0]
 
 
 def numbers_of(tensors: Sequence[Tensor]) -> Pending:
@@ -71,10 +74,12 @@ def read_norms(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def is_measurable(tensor: Tensor) -> bool:
+    tensor = internals.shard_of(tensor)
     floating = tensor.is_floating_point() or tensor.is_complex()
     return floating and not (torch.nn.parameter.is_lazy(tensor) or measure.why_unreadable(tensor))
 
 
 def is_finite(tensor: Tensor) -> bool:
     """Exact, at the cost of a read-back. What cannot be measured counts as finite."""
+    tensor = internals.shard_of(tensor)
     return not is_measurable(tensor) or bool(measure.stored(tensor.detach()).isfinite().all())

@@ -12,9 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..state import Part, Role
 from . import internals
+
+#: FSDP's whole parameters, which it fills from their shards whenever they are needed.
+transient: Any = WeakIdKeyDictionary()
 
 
 def parts_of(thing: object) -> Iterator[tuple[object, Part]]:
@@ -61,13 +65,17 @@ def retune(thing: object, settings: Mapping[str, object]) -> bool:
 class _Copy:
     host: Tensor
     device: torch.device
+    #: Of a `DTensor`, only this rank's shard is copied.
+    distribute: Callable[[Tensor], Tensor] | None
 
     @classmethod
     def of(cls, tensor: Tensor) -> _Copy:
-        return cls(tensor.detach().to("cpu", copy=True), tensor.device)
+        shard = internals.shard_of(tensor).detach()
+        return cls(shard.to("cpu", copy=True), shard.device, internals.layout_over_ranks(tensor))
 
     def tensor(self) -> Tensor:
-        return self.host.to(self.device, copy=True)
+        tensor = self.host.to(self.device, copy=True)
+        return self.distribute(tensor) if self.distribute else tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +114,7 @@ _MEASURABLE = {
 
 
 def _tensor_parts(tensor: Tensor) -> Iterator[tuple[object, Part]]:
-    if not has_numbers(tensor):
+    if tensor in transient or not has_numbers(tensor):
         return
     if tensor.requires_grad:
         yield tensor, _WEIGHT
@@ -116,7 +124,7 @@ def _tensor_parts(tensor: Tensor) -> Iterator[tuple[object, Part]]:
 
 
 def has_numbers(tensor: Tensor) -> bool:
-    return internals.has_plain_numbers(tensor) and not (
+    return internals.has_plain_numbers(internals.shard_of(tensor)) and not (
         nn.parameter.is_lazy(tensor)
         or internals.is_wrapped(tensor)
         or tensor.is_meta
@@ -129,7 +137,11 @@ def has_numbers(tensor: Tensor) -> bool:
 
 def put_content(tensor: Tensor, saved: Tensor) -> None:
     """In place, since optimizers and other modules hold this very tensor."""
-    if tensor.shape == saved.shape and 0 not in _dense(tensor).stride():
+    if internals.layout_over_ranks(tensor):
+        internals.shard_of(tensor).copy_(internals.shard_of(saved))
+    elif internals.is_freed(tensor):
+        return
+    elif tensor.shape == saved.shape and 0 not in _dense(tensor).stride():
         tensor.copy_(saved)
     else:
         tensor.data = saved
@@ -211,9 +223,9 @@ def tensors_of(state: Any) -> list[Tensor]:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+    tensor = internals.shard_of(tensor).detach()
     if tensor.layout is torch.strided:
-        return tensor
+        return tensor.new_empty(0) if internals.is_freed(tensor) else tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 

@@ -76,6 +76,15 @@ class Values:
         entry = self._entries.get(id(tensor))
         return entry.value if entry and entry.version == internals.version(tensor) else None
 
+    def sharing(self, tensor: Tensor) -> list[Tensor]:
+        """A tensor, and the known ones that a write to it may change."""
+        key = internals.storage_key(tensor)
+        known = (entry.tensor() for entry in list(self._entries.values()))
+        return [
+            tensor,
+            *(t for t in known if key and t is not None and internals.storage_key(t) == key),
+        ]
+
     def last_known(self, tensor: Tensor) -> Value | None:
         entry = self._entries.get(id(tensor))
         return entry.value if entry else None
@@ -98,14 +107,16 @@ class Values:
         recorder = self._recorder
         self._roll_over()
         plain, tracked = tensor, tensor.requires_grad
-        if internals.is_wrapped(tensor):
+        if wrapped := internals.is_wrapped(tensor):
             plain, tracked = internals.unwrap(tensor), internals.unbatch(tensor).requires_grad
+        elif type(tensor) is not Tensor:
+            plain = internals.shard_of(tensor)
         dtype = measure.DTYPE_NAMES[plain.dtype]
         if kind := measure.why_unreadable(plain):
             recorder.add_blind_spot(f"The numbers in {kind} tensors cannot be read.")
             return Value((), "unknown", tracked=tracked)
         alias = plain.detach()
-        axes = func_internals.batch_axes(tensor) if plain is not tensor else None
+        axes = func_internals.batch_axes(tensor) if wrapped else None
         if axes:
             alias = alias.movedim(tuple(axes.values()), tuple(range(len(axes))))
         value = Value(tuple(alias.shape), dtype, tracked=tracked, mapped=tuple(axes or ()))

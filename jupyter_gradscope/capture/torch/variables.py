@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...source.scopes import users_variables
 from ...trace import Variable
 from ..recorder import Recorder
-from . import internals, keras_internals
+from . import internals, keras_internals, state
 
 _UNNAMED = "an unnamed tensor"
 #: A longer list or dict is data, and is not searched for a tensor's name.
@@ -44,6 +44,13 @@ class Variables:
             self._variables[tensor] = variable
             self._recorder.before_change("torch", tensor)
         return variable
+
+    def join(self, module: nn.Module, name: str, shard: Tensor, whole: Tensor) -> None:
+        """FSDP's two tensors for one parameter are one variable, which lasts in the shard."""
+        path = f"{self.path_of(module, '')}.{name}"
+        variable = self.known(shard) or Variable(path, True)
+        self._variables[shard] = self._variables[whole] = variable
+        state.transient[whole] = shard
 
     def path_of(self, module: nn.Module, parent: str) -> str:
         if keras_internals.is_layer(module):

@@ -148,7 +148,7 @@ def is_plain(tensor: Tensor) -> bool:
 def has_room(tensors: list[Tensor]) -> bool:
     """Whether copies of these leave the user's own code the memory that it needs."""
     sizes: dict[torch.device, int] = {}
-    for tensor in tensors:
+    for tensor in map(internals.shard_of, tensors):
         if not internals.has_plain_numbers(tensor):
             return False
         sizes[tensor.device] = sizes.get(tensor.device, 0) + tensor.numel() * tensor.element_size()

@@ -38,6 +38,8 @@ class Survival:
         #: Whether an update has been committed since the last gradient call.
         self._updated = False
         self._expects_updates: bool | None = None
+        #: The inputs that did the damage, while the stop waits for other ranks.
+        self._held_batch: dict[str, Tensor] | None = None
 
     def note_scaler(self, scaler: Any) -> None:
         if isinstance(scaler, torch.amp.GradScaler):
@@ -78,6 +80,10 @@ class Survival:
 
     def after_healthy_pass(self, final: bool) -> None:
         """In a run without updates, each final gradient call ends a step."""
+        if self._recorder.held:
+            with internals.unobserved():
+                self._held_batch = self._held_batch or self.inputs.batch()
+            return
         if self._expects_updates is None:
             things = (thing for _, thing in users_variables(sys._getframe()))
             self._expects_updates = any(issubclass(type(thing), Optimizer) for thing in things)
@@ -93,7 +99,7 @@ class Survival:
         if not self._variables.tensors():
             return None  # the step was another framework's
         with internals.unobserved():
-            batch = self.inputs.batch()
+            batch, self._held_batch = self._held_batch or self.inputs.batch(), None
             self.journal.roll_back()
             self._clear_gradients()
             for scaler in self._scalers:
@@ -120,14 +126,19 @@ class Survival:
                 tensor.grad = None
 
     def _shortfall(self) -> str:
-        if self._recorder.trace.latest.update is None:
+        segments = self._recorder.trace.segments
+        told = segments[-1].alarm and len(segments) > 1
+        if segments[-2 if told else -1].update is None:
             return ""
+        if self._unsaved and told:
+            return "This rank's own update was healthy, and has not been undone."
         if self._unsaved:
             return (
                 "The update could not be undone, because there was no room for a copy of the "
                 "weights: use report.restore() or a checkpoint."
             )
-        weights = (tensor for tensor, variable in self._variables.tensors() if variable.trainable)
+        tensors = self._variables.tensors()
+        weights = (t for t, variable in tensors if variable.trainable and t not in state.transient)
         if not all(map(norms.is_finite, weights)):
             return "Some weights are still not finite: use report.restore() or a checkpoint."
         if self._updated:

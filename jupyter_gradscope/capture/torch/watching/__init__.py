@@ -16,7 +16,7 @@ from ....source.scopes import users_variables
 from ...imports import when_imported
 from ...recorder import Recorder
 from ...rescue import Rescue
-from .. import internals, norms
+from .. import distributed, internals, norms
 from ..survival import Survival
 from ..variables import Variables
 from .bodies import Bodies
@@ -28,6 +28,7 @@ from .symptoms import Symptoms
 from .tape import Entry
 from .taping import Taping
 from .weights import Weights
+from .whole_weights import WholeWeights
 from .writes import Writes
 
 
@@ -56,6 +57,7 @@ class Watcher:
         recorder, mode = self._recorder, self._mode
         undo.callback(mode.tape.clear)
         undo.callback(internals.remove_mode, mode)
+        distributed.attach(recorder, mode, self._variables, WholeWeights(mode.tape), undo)
         self._gradients.watch(undo)
         self._steps.watch(undo)
         self._bodies.watch(undo)

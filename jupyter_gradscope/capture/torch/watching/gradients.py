@@ -36,7 +36,7 @@ class _Call:
     #: None inside a `torch.func` transform.
     entry: Entry | None
     leaves: dict[int, Tensor] = field(default_factory=dict)
-    #: For a leaf that had a gradient already: the norm of this call's share, once that has come.
+    #: Where `.grad` holds more, from earlier calls or other ranks: the norm of this call's share.
     shares: dict[int, Tensor | None] = field(default_factory=dict)
 
 
@@ -145,7 +145,7 @@ class Gradients:
                 if nested and self._mode.tape.made(leaf):
                     continue  # a checkpoint's own copy of its input
                 call.leaves[key] = leaf
-                if leaf.grad is not None:
+                if leaf.grad is not None or self._recorder.peers:
                     call.shares.setdefault(key, None)
                     hook = functools.partial(self._note_share, call, key)
                     hooks.callback(node.register_prehook(hook).remove)

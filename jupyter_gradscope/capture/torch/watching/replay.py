@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 
 from ....source import name_of
-from ....trace import Value
+from ....trace import Op, Value
 from .. import internals, norms
 from ..calls import tensors_in
+from ..engine import engine_for
 from ..survival.journal import is_plain
 from ..variables import Variables
 from .bodies import CUSTOM, Callback
 from .plans import HOOK, plan_of, targets_of
 from .rehearsal import Rehearsal
 from .script import GRADIENT_CALL, write_script
-from .tape import Body, Entry, Outside, Scope, Slot, Tape
+from .tape import Body, Entry, Outside, Received, Scope, Slot, Tape
 from .taping import AUTOCAST_DEVICES
 
 #: A stand-in up to this size has memory of its own; a larger one reads the original's.
@@ -73,7 +74,9 @@ class Replay:
         for slot in script.sources:
             self._account_for(slot)
         for slot, value in self._given.items():
-            if not value.finite and value.variable is None and (tensor := slot()) is not None:
+            if slot.received and not value.finite:
+                self._add_collective(slot.received, value)
+            elif not value.finite and value.variable is None and (tensor := slot()) is not None:
                 value.name = name_of(tensor, sys._getframe())
 
     def value_of(self, slot: Slot | None) -> Value | None:
@@ -88,10 +91,19 @@ class Replay:
             if op.custom:
                 op.function = None  # its body ran on this replay's tensors
 
+    def _add_collective(self, received: Received, value: Value) -> None:
+        share = tuple(filter(None, map(self.value_of, received.share)))
+        ops = self.rehearsal.recorder.ops
+        place = next((n for n, op in enumerate(ops) if value in op.inputs), len(ops))
+        op = Op(
+            "receive", received.site, engine_for(None), tuple(v for v in share if v is not value)
+        )
+        ops.insert(place, op.produce((value,)))
+
     def _account_for(self, slot: Outside) -> None:
         """A NaN from code that is not on the tape must not pass for one in the data."""
         value, tensor = self._given.get(slot), slot()
-        if value is None or tensor is None:
+        if value is None or tensor is None or slot.received:
             return
         source = slot.unseen or ("" if tensor.is_leaf else "ops that are not on record")
         if not tensor.is_leaf:
@@ -212,10 +224,12 @@ class Replay:
 
     def _detached(self, slot: Outside, content: Tensor) -> Tensor:
         dense = content.layout is torch.strided
+        if internals.layout_over_ranks(content):
+            raise LostError("an op on a DTensor may be a collective")
         if dense and not (is_plain(content) or content.is_inference()):
             raise LostError(f"the numbers in a {type(content).__name__} cannot be read")
-        if dense and content.numel() and not content.untyped_storage().nbytes():
-            raise LostError("the memory of a tensor that it read has been freed")
+        if internals.is_freed(content):
+            raise LostError("FSDP has freed its weights, which were too large to copy")
         alias = content.detach()
         already_written = slot.overwritten and slot.copy is None
         small = not dense or slot.copy is not None or alias.nbytes <= _CLONED

@@ -19,6 +19,7 @@ class Sample:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._key = _key(tensors)
+        tensors = list(map(internals.shard_of, tensors))
         self._factors = [1.0] * len(tensors)
         self._changes: list[Tensor] = [torch.empty(0)] * len(tensors)
         #: For each device and dtype: the views, their sample before the step, and its change.
@@ -55,7 +56,8 @@ class Sample:
 
 
 def _key(tensors: Sequence[Tensor]) -> list[int]:
-    return [t.data_ptr() if t.layout is torch.strided else id(t) for t in tensors]
+    own = (t if type(t) is torch.nn.Parameter else internals.shard_of(t) for t in tensors)
+    return [t.data_ptr() if t.layout is torch.strided else id(t) for t in own]
 
 
 def _spaced(tensor: Tensor) -> Tensor:

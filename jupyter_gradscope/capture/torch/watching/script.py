@@ -42,6 +42,7 @@ def write_script(tape: Tape, goals: Iterable[Slot], last: Entry | None) -> Scrip
     goals = list(goals)
     need(goals)
     reads.update(goals)
+    reads.update(slot for each in tape.chapter.received.values() for slot in each.share)
     entries = []
     for chapter in (tape.chapter, *reversed(tape.earlier)):
         for entry in reversed(chapter.entries):

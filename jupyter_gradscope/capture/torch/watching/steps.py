@@ -149,7 +149,8 @@ class Steps(Stepping):
             )
             for weight in step.weights:
                 weight.gradient = None
-            if step.safe and self._step_count % PROMPT_EVERY:
+            # Ranks confer after each update, so all must hand it over at the same point.
+            if step.safe and self._step_count % PROMPT_EVERY and not self._recorder.peers:
                 self._unread = step
             else:
                 norms.read(step.numbers)

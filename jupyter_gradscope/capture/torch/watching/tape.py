@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ class Slot(weakref.ref[Tensor]):
 class Outside(Slot):
     """Stands for a tensor that a chapter did not make: data, a weight, an earlier result."""
 
-    __slots__ = ("copy", "origin", "overwritten", "tracked", "unseen")
+    __slots__ = ("copy", "origin", "overwritten", "received", "tracked", "unseen")
 
     tracked: bool
     #: Its content as first read, where the chapter has `overwritten` that and could afford a copy.
@@ -50,6 +50,16 @@ class Outside(Slot):
     origin: Slot | None
     #: The code that is not on the tape and may have made it, as a phrase.
     unseen: str
+    received: Received | None
+
+
+class Received(NamedTuple):
+    """A collective has written to this tensor's memory. A replay reads what it left there."""
+
+    tensor: weakref.ref[Tensor]
+    site: Site
+    #: What this rank put in.
+    share: list[Slot]
 
 
 @dataclass(slots=True, eq=False)
@@ -97,6 +107,8 @@ class Chapter:
     #: Keeps outside tensors alive: all of them while the chapter is open, the small ones after.
     kept: list[Tensor] = field(default_factory=list)
     kept_for_good: list[Tensor] = field(default_factory=list)
+    #: By storage.
+    received: dict[int, Received] = field(default_factory=dict)
     #: The bytes that we may be alone in keeping.
     size: int = 0
     #: The latest chapter that read one of its results.
@@ -149,6 +161,13 @@ class Tape:
         """It has been changed in a way that cannot be replayed, so it is outside from here on."""
         self.chapter.slots.pop(id(tensor), None)
 
+    def receive(self, targets: list[Tensor], share: list[Tensor], site: Site) -> None:
+        slots = self.refer(share)
+        for tensor in targets:
+            self.forget(tensor)
+            received = Received(weakref.ref(internals.base_of(tensor)), site, slots)
+            self.chapter.received[internals.storage_key(tensor)] = received
+
     def sharing_memory_with(self, tensor: Tensor) -> list[Outside]:
         """The outside tensors that a write to this one changes."""
         outside = self.chapter.outside
@@ -189,6 +208,8 @@ class Tape:
         slot.tracked = tensor.requires_grad
         slot.copy = slot.origin = None
         slot.overwritten, slot.unseen = False, ""
+        received = chapter.received.get(internals.storage_key(tensor)) if chapter.received else None
+        slot.received = received if received and received.tensor() is not None else None
         chapter.outside.append(slot)
         if isinstance(tensor, nn.Parameter):
             chapter.kept.append(tensor)

@@ -195,9 +195,11 @@ class Taping(TorchFunctionMode):
             case Role.SET_GRADIENT:
                 self.listener.note_gradient(None, replaced=True)
             case Role.COLLECTIVE:
-                tape.unseen = "another process"
-                for tensor in tensors_in([*args, *kwargs.values()]):
-                    tape.forget(tensor)
+                first, *others = *args, *kwargs.values(), None
+                targets = tensors_in(first)
+                tape.receive(targets, tensors_in(others) or targets, self.places.site_of(caller))
+                if "c10d_functional" in function.__module__:  # it returns its result instead
+                    tape.unseen = "another process"
                 self.listener.note_gradient(None, replaced=True)
             case Role.HOOK if len(args) == 2 and not (args[0].is_leaf or internals.in_transform()):
                 entry = self.entry(function, plan.kind, args[:1], {}, caller)
