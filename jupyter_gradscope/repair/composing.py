@@ -3,73 +3,56 @@
 from __future__ import annotations
 
 import ast
-import itertools
+import io
+import tokenize
 from collections.abc import Mapping
 
-import libcst as cst
-
-from .syntax import parse_quietly
+from .syntax import CannotEdit, parse_quietly
 
 
 def fill(template: str, parts: Mapping[str, str]) -> str:
     """Replace the names of `parts` in an expression, with parentheses only where they matter."""
-    tree = _parse(template)
-    pieces = {name: _parse(text) for name, text in parts.items()}
-
-    def render(bare: set[int]) -> tuple[str, int]:
-        filler = _Filler(pieces, bare)
-        code = cst.Module([]).code_for_node(tree.visit(filler))  # type: ignore[arg-type]
-        return code[1:-1], next(filler.serial)
-
-    code, count = render(set())
-    meaning, bare = _meaning(code), set[int]()
-    for place in range(count):
-        lighter, _ = render(bare | {place})
-        if _meaning(lighter) == meaning:
-            code = lighter
-            bare.add(place)
-    return code
+    pieces = _split_at_names(template, parts)
+    places = range(1, len(pieces), 2)
+    for place in places:
+        pieces[place] = f"({parts[pieces[place]]})"
+    meaning = _meaning("".join(pieces))
+    for place in places:
+        enclosed, pieces[place] = pieces[place], pieces[place][1:-1].strip()
+        if _meaning("".join(pieces)) != meaning:
+            pieces[place] = enclosed
+    return "".join(pieces)
 
 
 def comments_in(expression: str) -> list[str]:
-    finder = _Comments()
-    _parse(expression).visit(finder)
-    return finder.found
+    tokens = tokenize.generate_tokens(io.StringIO(_enclosed(expression)).readline)
+    return [token.string for token in tokens if token.type == tokenize.COMMENT]
 
 
-class _Filler(cst.CSTTransformer):
-    def __init__(self, pieces: Mapping[str, cst.BaseExpression], bare: set[int]) -> None:
-        self._pieces = pieces
-        self._bare = bare
-        self.serial = itertools.count()
-
-    def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.BaseExpression:
-        piece = self._pieces.get(updated_node.value)
-        if piece is None:
-            return updated_node
-        left, right = list(piece.lpar), list(piece.rpar)
-        if next(self.serial) in self._bare:
-            left, right = left[1:], right[:-1]
-        return piece.with_changes(
-            lpar=[*updated_node.lpar, *left], rpar=[*right, *updated_node.rpar]
-        )
-
-
-class _Comments(cst.CSTVisitor):
-    def __init__(self) -> None:
-        self.found: list[str] = []
-
-    def visit_Comment(self, node: cst.Comment) -> None:
-        self.found.append(node.value)
+def _split_at_names(template: str, names: Mapping[str, str]) -> list[str]:
+    """Text and names in turn."""
+    lines = _enclosed(template).encode().splitlines(keepends=True)  # columns count bytes
+    starts = sorted(
+        (sum(map(len, lines[: node.lineno - 1])) + node.col_offset, node.id)
+        for node in ast.walk(parse_quietly(_enclosed(template)))
+        if isinstance(node, ast.Name) and node.id in names
+    )
+    text, pieces, end = b"".join(lines), [], 1
+    for start, name in starts:
+        pieces += text[end:start].decode(), name
+        end = start + len(name.encode())
+        if text[start:end] != name.encode():
+            raise CannotEdit("Python gives no exact place inside this f-string")
+    return [*pieces, text[end:-1].decode()]
 
 
-def _parse(expression: str) -> cst.BaseExpression:
+def _enclosed(expression: str) -> str:
     """Within one added pair of parentheses, where it may span lines."""
-    return cst.parse_expression(f"({expression})")
+    return f"({expression})"
 
 
 def _meaning(expression: str) -> str | None:
     try:
-        return ast.dump(parse_quietly(f"({expression})"))
+        return ast.dump(parse_quietly(_enclosed(expression)))
     except SyntaxError:
         return None

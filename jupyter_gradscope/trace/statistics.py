@@ -43,10 +43,14 @@ class Census(NamedTuple):
         largest = max(abs(float(flat.min(initial=0))), float(flat.max(initial=0)))
         if math.isfinite(largest):
             return cls(sample, norm_of(flat, largest), largest)
+        nan = int(np.count_nonzero(flat != flat))
+        if nan == flat.size:  # as nearly everything is, downstream of a fault
+            return cls(sample, 0.0, 0.0, nan)
         finite = flat[np.isfinite(flat)]
         largest = float(np.abs(finite).max(initial=0))
-        counts = (int(test(flat).sum()) for test in (np.isnan, np.isposinf, np.isneginf))
-        return cls(sample, norm_of(finite, largest), largest, *counts)
+        posinf = int(np.count_nonzero(flat == np.inf))
+        neginf = flat.size - finite.size - nan - posinf
+        return cls(sample, norm_of(finite, largest), largest, nan, posinf, neginf)
 
 
 def squares_are_safe(largest: float) -> bool:
