@@ -14,6 +14,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from ..rules import Rule
+from .composing import comments_in, fill
 from .fix import Fix, newline_of
 from .syntax import FUNCTIONS, CannotEdit, Node, Syntax, parse_quietly
 from .verification import Verdict
@@ -51,8 +52,6 @@ class Draft:
 
     def text_with(self, node: Node, parts: dict[ast.expr, str]) -> str:
         """A node's text with other text for some nodes within it."""
-        from .composing import fill
-
         scratch = self.copy()
         slots = {inner: f"_slot{n}_" for n, inner in enumerate(parts)}
         for inner, slot in slots.items():
@@ -185,8 +184,6 @@ class Draft:
             self.overwrite(start, end, "")
 
     def _save_comments(self, node: Node, text: str) -> None:
-        from .composing import comments_in
-
         if "#" in (old := self.text(node)):
             for comment in comments_in(old):
                 if comment not in text:

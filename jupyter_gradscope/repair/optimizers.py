@@ -11,6 +11,7 @@ import numpy as np
 from ..rules import connections
 from ..trace import LIMITS, Array, Change, Trace, Update, probe
 from .arguments import argument, set_argument
+from .composing import fill
 from .draft import Draft
 from .fix import Fix
 from .syntax import CannotEdit, dotted
@@ -58,8 +59,6 @@ def lower_learning_rate(update: Update) -> Fix:
         rate = given.value
     text = re.sub(r"e-0", "e-", f"{rate / 10:.3g}")
     if given and not isinstance(given, ast.Constant):
-        from .composing import fill
-
         text = fill("_rate_ / 10", {"_rate_": draft.text(given)})
     set_argument(draft, written.node, keyword, text, position)
     evidence = f"Not tried: only another run can show whether {rate / 10:.3g} is low enough."

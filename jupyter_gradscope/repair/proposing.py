@@ -54,7 +54,7 @@ def _reconnections(diagnosis: Diagnosis, op: Op, trace: Trace) -> Iterator[Fix]:
     if diagnosis.call and other_call_behind(op, diagnosis.call, trace):
         return  # without the cut, that call would free the graph before this one
     if op.name in vocabulary.ESCAPES | vocabulary.CUTS:
-        from .round_trips import reconnect  # libcst takes a while to import
+        from .round_trips import reconnect  # seldom needed
 
         yield reconnect(op, (each for segment in trace.segments for each in segment.ops))
     elif op.name == "checkpoint":

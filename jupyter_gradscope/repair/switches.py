@@ -9,6 +9,7 @@ import re
 from ..rules import Rule, connections
 from ..trace import Op
 from .arguments import set_argument
+from .composing import fill
 from .draft import Draft
 from .fix import Fix
 from .syntax import FUNCTIONS, CannotEdit
@@ -34,8 +35,6 @@ def make_leaf(op: Op) -> Fix:
         raise CannotEdit("the gradient of what it was computed from may be wanted too")
     if sum(value.tracked for value in op.inputs) > 1:
         raise CannotEdit("it is computed from other trainable values too")
-    from .composing import fill
-
     draft = Draft(written.syntax)
     leaf = fill("_tensor_.detach().requires_grad_()", {"_tensor_": draft.text(written.node)})
     draft.replace(written.node, leaf)
