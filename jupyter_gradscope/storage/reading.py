@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..report import Report
+from .bulk import collector_paused
 from .schema import REPORT
 from .shapes import Damaged
 from .versions import migrate, present_version
@@ -25,6 +26,7 @@ class Unreadable(ValueError):
     """Its message goes on from the name of the file."""
 
 
+@collector_paused()
 def read_report(path: Path) -> Report:
     try:
         return _decode(_parse(_text_of(path)))

@@ -20,6 +20,10 @@ class Damaged(Exception):
         #: The way to it from the top of the file, filled in as the exception rises.
         self.place = ""
 
+    def within(self, key: str | int) -> Damaged:
+        self.place = (f"[{key}]" if isinstance(key, int) else f".{key}") + self.place
+        return self
+
     def __str__(self) -> str:
         return f"{self.place.lstrip('.') or 'it'} {self.problem}"
 
@@ -94,7 +98,7 @@ class Maybe:
         return None if data is None else self.shape.read(data)
 
     def __str__(self) -> str:
-        return f"{self.shape} | null"
+        return f"null | {self.shape}"
 
 
 @dataclass(frozen=True)
@@ -179,10 +183,13 @@ class Record:
         ]
 
     def _read_fields(self, values: list[Any]) -> Any:
-        pairs = zip(self.fields.items(), values, strict=True)
-        return self.build(
-            **{field.attribute: _read_part(field.shape, data, key) for (key, field), data in pairs}
-        )
+        found = {}
+        for (key, (attribute, shape, _)), data in zip(self.fields.items(), values, strict=True):
+            try:  # not `_read_part`, since this runs for every number in a file
+                found[attribute] = shape.read(data)
+            except Damaged as damage:
+                raise damage.within(key) from None
+        return self.build(**found)
 
 
 class Row(Record):
@@ -222,5 +229,4 @@ def _read_part(shape: Shape, data: Any, key: str | int) -> Any:
     try:
         return shape.read(data)
     except Damaged as damage:
-        damage.place = (f"[{key}]" if isinstance(key, int) else f".{key}") + damage.place
-        raise
+        raise damage.within(key) from None

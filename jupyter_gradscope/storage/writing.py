@@ -13,6 +13,7 @@ from ..report import Report, Tensor, Tensors
 from ..report.merging import own_path
 from . import reading
 from .arrays import with_portable_batch
+from .bulk import collector_paused
 from .schema import REPORT
 from .versions import present_version
 
@@ -30,6 +31,7 @@ def check_destination(path: Path) -> None:
         raise PermissionError(f"{path} cannot be written: it or its folder is read-only")
 
 
+@collector_paused()
 def write_report(report: Report, path: Path) -> Path:
     """Returns the path that was written."""
     check_destination(path)

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -111,3 +112,34 @@ def test_tensors_are_browsed_by_module(report, open_saved):
     panel.get_by_role("searchbox").fill("blocks.1 weight")
     expect(modules).to_have_text(["model.blocks.1.0"])
     expect(panel.locator("[role=gridcell] code")).to_have_text(["weight"])
+
+
+def test_a_watch_shows_its_history_and_where_to_resume(notebook, open_saved):
+    notebook.run(MODEL)
+    notebook.run("%%gradwatch -o healthy\ntrain(bad=None)")
+    panel = open_saved(notebook["healthy"])
+    expect(panel.get_by_role("tab")).to_have_text(["Steps", "Parameters 3"])
+    expect(panel.locator("path.gsp-series").first).to_be_attached()
+
+    notebook.attempt("%%gradwatch -o report\ntrain(bad=4)")
+    report = notebook["report"]
+    first = report.findings[0]
+    report.findings = (replace(first, rank=1, _detail=replace(first._detail, ranks=(1,))),)
+    report._run = replace(report._run, world=2, ranks=(0, 1))
+    panel = open_saved(report)
+    expect(panel.locator(".gsp-headline")).to_contain_text("rank 1 · stopped, resume from step 4")
+    expect(panel.get_by_role("option")).to_contain_text("step 4 · rank 1")
+
+    panel.get_by_role("tab", name="Parameters").click()
+    panel.get_by_role("searchbox").fill("blocks.1")
+    row = panel.get_by_role("rowgroup").get_by_role("row")
+    row.click()
+    expect(row.locator("[data-figure=norm][data-column=last]")).to_have_text("NaN")
+    sizes = report.history.update_size["model.blocks.1.0.weight"].values
+    peak = row.locator("[data-figure=update][data-column=peak]").inner_text()
+    assert float(peak) == pytest.approx(max(sizes), rel=0.01)
+    selected = panel.get_by_label("Selected parameter")
+    expect(selected).to_contain_text("model.blocks.1.0.weight")
+    selected.get_by_role("img").last.hover(position={"x": 60, "y": 60})
+    step, size = panel.get_by_role("tooltip").locator("div").all_inner_texts()
+    assert step == "step 0" and float(size) == pytest.approx(sizes[0], rel=0.01)

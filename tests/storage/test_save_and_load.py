@@ -91,6 +91,23 @@ def test_every_field_of_a_report_is_saved():
         assert {field.attribute for field in record.fields.values()} == attributes, record.name
 
 
+def test_the_batch_of_a_stop_is_copied_to_the_host(notebook):
+    pytest.importorskip("torch")
+    notebook.attempt("""
+        %%gradcheck --stop -o report
+        import torch
+        model = torch.nn.Linear(2, 1).bfloat16()
+        x = torch.tensor([[0.5, float("nan")]], dtype=torch.bfloat16)
+        model(x).sum().backward()
+    """)
+    notebook["report"].save("report.json")
+    loaded = load("report.json")
+    np.testing.assert_array_equal(loaded.batch["x"], np.float32([[0.5, np.nan]]), strict=True)
+    assert loaded.resume_step == 0 and isinstance(
+        notebook["report"].batch["x"], notebook["torch"].Tensor
+    )
+
+
 def test_the_batch_is_kept_as_arrays_up_to_a_size(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "MAX_BATCH_BYTES", 1000)
     report = load(saved)
