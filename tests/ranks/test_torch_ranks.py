@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from jupyter_gradscope import Report, load
+from jupyter_gradscope import load
 
 PROGRAM = Path(__file__).with_name("torch_scenarios.py")
 STEPS, BAD_STEP = 4, 2
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
     folder: Path
     facts: list[dict]
 
-    def rank(self, rank) -> Report:
+    def rank(self, rank):
         return load(self.folder / f"run.rank{rank}.json")
 
 
