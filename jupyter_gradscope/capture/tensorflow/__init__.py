@@ -29,3 +29,4 @@ def attach(recorder: Recorder, undo: ExitStack) -> None:
     Functions(stage, eager)
     Sessions(stage)
     Replicas(stage)
+    undo.callback(stage.close)

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from . import internals
 from .internals import Operation, Tensor
 from .notes import Definition
@@ -56,6 +58,25 @@ class Draft:
     def add_node(self, kind: str, inputs: Sequence[str], after: str | None = None) -> Any:
         controls = [f"^{after}"] if after else []
         return self.proto.node_def.add(name=self._fresh(), op=kind, input=[*inputs, *controls])
+
+    def compute(self, kind: str, inputs: Sequence[str], **attrs: Any) -> str:
+        """Add an op with one output. Its attributes are dtypes and integers."""
+        node = self.add_node(kind, inputs)
+        for name, value in attrs.items():
+            if isinstance(value, int):
+                node.attr[name].i = value
+            else:
+                node.attr[name].type = value.as_datatype_enum
+        return f"{node.name}:{internals.op_definition(kind).output_arg[0].name}:0"
+
+    def cast(self, tensor: str, old: Any, new: Any) -> str:
+        return tensor if old == new else self.compute("Cast", [tensor], SrcT=old, DstT=new)
+
+    def constant(self, integers: int | list[int]) -> str:
+        name = self.compute("Const", [], dtype=tf.int32)
+        proto = tf.make_tensor_proto(integers, tf.int32)
+        self.proto.node_def[-1].attr["value"].tensor.CopyFrom(proto)
+        return name
 
     def add_call(
         self, name: str, inputs: Sequence[tuple[str, int]], results: Sequence[int]

@@ -7,15 +7,22 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...source import NOWHERE
 from ...trace import Value
 from . import internals
 from .engine import PLAIN
 from .internals import Tensor
+from .journal import Later, resolved
 from .kernels import Kernel, kernel
 from .measuring import Summary
 from .scribe import Origin, Written
 from .sites import layer_path
-from .stage import Stage
+from .stage import Stage, read_untaped
+from .variables import Store
+
+#: Their result is their operand, or its content.
+_ALIASES = {"ReadVariableOp", "_EagerConst"}
+_NO_PLACE = Origin(NOWHERE, "", PLAIN)
 
 
 class EagerOps:
@@ -23,6 +30,8 @@ class EagerOps:
         self._stage = stage
         #: The arguments of the running op as they were passed: numbers, arrays, variables.
         self._passed: Sequence[Any] = ()
+        #: Under a watch, what the variable held that the running op writes.
+        self._overwritten: Tensor | None = None
         self._layer_paths: dict[str, str] = {}
         hooks = stage.hooks
         hooks.replace(internals.RUN_OP, self._run)
@@ -31,19 +40,22 @@ class EagerOps:
         internals.add_op_callback(self._after_op)
         hooks.undo.callback(internals.remove_op_callback, self._after_op)
 
-    def origin(self) -> Origin:
+    def place(self) -> Origin:
+        """Where the running op was called from. In a backward, `origin` knows better."""
+        if deriving := self._stage.deriving:
+            return Origin(deriving.site, "", PLAIN)
+        site = self._stage.locator.of(sys._getframe())
+        # The name scope holds more than layers, but it changes whenever they do.
+        key = internals.eager_scope()
+        if (scope := self._layer_paths.get(key)) is None:
+            scope = self._layer_paths[key] = layer_path(sys._getframe()) if key else ""
+        return Origin(site, scope, PLAIN)
+
+    def origin(self, place: Origin) -> Origin:
         deriving = self._stage.deriving
-        if deriving is None:
-            site = self._stage.locator.of(sys._getframe())
-            # The name scope holds more than layers, but it changes whenever they do.
-            key = internals.eager_scope()
-            if (scope := self._layer_paths.get(key)) is None:
-                scope = self._layer_paths[key] = layer_path(sys._getframe()) if key else ""
-            return Origin(site, scope, PLAIN)
-        if isinstance(deriving.forward, Written):
-            op = deriving.forward.op
-            return Origin(op.site, op.scope, PLAIN, op)
-        return Origin(deriving.site, "", PLAIN)
+        if deriving and isinstance(forward := resolved(deriving.forward), Written):
+            return Origin(forward.op.site, forward.op.scope, PLAIN, forward.op)
+        return place
 
     def _run(self, original: Callable[..., Any], *args: Any) -> Any:
         kind, self._passed = kernel(args[1]), args[3:]
@@ -68,17 +80,23 @@ class EagerOps:
         except Exception as error:
             if internals.is_op_failure(error) and kind.definition is not None:
                 with self._stage.aside:
-                    self._record_failure(kind, passed, error)
+                    self._note_failure(kind, passed, error)
             raise
 
     def _before_write(self, passed: Sequence[Any]) -> None:
         stage = self._stage
-        for store in filter(None, map(stage.stores.of_handle, passed)):
+        stores = list(filter(None, map(stage.stores.of_handle, passed)))
+        for store in stores:
             stage.stores.about_to_change(store)
-            if stage.recorder.tracing and not stage.updating:
+        if stage.recorder.stopping:
+            stage.rollback.keep(stores)
+        for store in stores[:1] if stage.recorder.tracing and not stage.updating else ():
+            if stage.watcher:
+                self._overwritten = read_untaped(store)
+            else:
                 stage.content(store)
 
-    def _record_failure(self, kind: Kernel, passed: Sequence[Any], error: Exception) -> None:
+    def _note_failure(self, kind: Kernel, passed: Sequence[Any], error: Exception) -> None:
         stage = self._stage
         if not stage.recorder.tracing or stage.updating:
             return
@@ -86,10 +104,15 @@ class EagerOps:
         fast = passed is self._passed or len(passed) == len(self._passed)
         flat = _flatten(kind, passed) if fast else passed
         attrs = dict(zip(passed[count::2], passed[count + 1 :: 2], strict=False)) if fast else {}
-        inputs = [self._passed_value(thing) for thing in flat]
+        message = internals.describe_status(error)
+        stage.later(self._record_failure, kind, attrs, self.place(), flat, message, idle=())
+
+    def _record_failure(
+        self, kind: Kernel, attrs: Any, place: Origin, passed: Sequence[Any], message: str
+    ) -> None:
+        inputs = [self._passed_value(thing) for thing in passed]
         if any(inputs):
-            message = internals.describe_status(error)
-            stage.scribe.kernel_op(kind, attrs, self.origin(), inputs, (), message)
+            self._stage.scribe.kernel_op(kind, attrs, self.origin(place), inputs, (), message)
 
     def _passed_value(self, thing: Any) -> Value | None:
         stage = self._stage
@@ -116,11 +139,15 @@ class EagerOps:
         stage = self._stage
         parts = source if isinstance(source, list | tuple) else [source]
         if parts and isinstance(parts[0], internals.EagerTensor | internals.ResourceVariable):
-            inputs = [self._passed_value(part) for part in parts]
-            if any(value and value.floating for value in inputs):
-                output = stage.meter.measure(tensor)
-                stage.remember(tensor, output)
-                stage.scribe.op("rewrap", self.origin(), inputs, [output])
+            stage.later(self._record_rewrap, self.place(), list(parts), tensor, idle=[tensor])
+
+    def _record_rewrap(self, place: Origin, parts: Sequence[Any], tensor: Tensor) -> None:
+        stage = self._stage
+        inputs = [self._passed_value(part) for part in parts]
+        if any(value and value.floating for value in inputs):
+            output = stage.meter.measure(tensor)
+            stage.remember(tensor, output)
+            stage.scribe.op("rewrap", place, inputs, [output])
 
     def _after_op(
         self,
@@ -137,44 +164,65 @@ class EagerOps:
         if stage.hooks.active:
             with stage.aside:
                 name = kind if isinstance(kind, str) else kind.decode()
-                self._record(kernel(name), inputs, attrs, outputs or ())
+                self._note(kernel(name), inputs, attrs, outputs or ())
         return None
 
-    def _record(
+    def _note(
         self, kind: Kernel, inputs: Sequence[Tensor], attrs: Any, outputs: Sequence[Tensor]
     ) -> None:
         stage = self._stage
         if kind.writes:
-            return self._record_write(kind, inputs)
+            return self._note_write(kind, inputs)
         if not stage.recorder.tracing or stage.updating or not outputs:
             return None
         taped = internals.is_taped(inputs)
         if stage.deriving and not taped:
             return None
-        values = self._input_values(kind, inputs)
+        forward = Later() if taped else None
+        if forward:
+            stage.pairing.add(attrs, forward)
+        place = _NO_PLACE if kind.kind in _ALIASES else self.place()
+        call = kind, self._passed, inputs, attrs, outputs
+        return stage.later(self._record, *call, place, forward, idle=None if taped else outputs)
+
+    def _record(
+        self,
+        kind: Kernel,
+        passed: Sequence[Any],
+        inputs: Sequence[Tensor],
+        attrs: Any,
+        outputs: Sequence[Tensor],
+        place: Origin,
+        forward: Later | None,
+    ) -> None:
+        """`forward` is there if a tape has recorded the op."""
+        stage = self._stage
+        values = self._input_values(kind, passed, inputs)
         if len(values) == 1 and (value := values[0]):
             is_read = value.variable and kind.name == "identity"
-            if is_read or kind.kind in ("ReadVariableOp", "_EagerConst"):
+            if is_read or kind.kind in _ALIASES:
                 return stage.remember(outputs[0], value)
         if not any(values):
             return None  # data, such as an iterator's
         results = [stage.meter.measure(tensor) for tensor in outputs]
         for tensor, result in zip(outputs, results, strict=True):
             if result is not None:
-                result.tracked = taped and result.floating
+                result.tracked = forward is not None and result.floating
                 stage.remember(tensor, result)
                 if not result.finite:
                     self._hold_operands(inputs, values)
         if any(results) and not kind.makes_literal(values, results):
             named = dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
-            written = stage.scribe.kernel_op(kind, named, self.origin(), values, results)
-            if taped:
-                stage.pairing.add(attrs, written)
+            written = stage.scribe.kernel_op(kind, named, self.origin(place), values, results)
+            if forward:
+                forward.thing = written
         return None
 
-    def _input_values(self, kind: Kernel, inputs: Sequence[Tensor]) -> list[Value | None]:
+    def _input_values(
+        self, kind: Kernel, passed: Sequence[Any], inputs: Sequence[Tensor]
+    ) -> list[Value | None]:
         stage = self._stage
-        passed = _flatten(kind, self._passed) if self._passed else ()
+        passed = _flatten(kind, passed) if passed else ()
         if len(passed) != len(inputs):
             return [stage.value(tensor) for tensor in inputs]
         for tensor, thing in zip(inputs, passed, strict=True):
@@ -188,23 +236,53 @@ class EagerOps:
             if value and isinstance(value.held, Summary) and self._stage.known(tensor) is value:
                 self._stage.meter.hold_again(value, tensor, suspect=True)
 
-    def _record_write(self, kind: Kernel, inputs: Sequence[Tensor]) -> None:
+    def _note_write(self, kind: Kernel, inputs: Sequence[Tensor]) -> None:
         stage = self._stage
         store = stage.stores.of_handle(inputs[0])
+        before, self._overwritten = self._overwritten, None
         if stage.recorder.tracing and not stage.updating:
-            if store is not None:
-                values = [store.content, *self._input_values(kind, inputs)[1:]]
-                after = stage.read(store)
-                stage.scribe.write(kind, self.origin(), store, values, after)
-            elif (first := stage.known(inputs[-1])) and first.tracked:  # tf.Variable(tensor)
-                copy = dataclasses.replace(first, tracked=False, variable=None)
-                stage.scribe.op("rewrap", self.origin(), [first], [copy])
+            place = self.place()
+            if store is None:
+                stage.later(self._record_copy, place, inputs[-1], idle=inputs[-1:])
+            elif not stage.watcher:
+                self._record_write(kind, self._passed, inputs, place, store)
+            elif before is not None and (after := read_untaped(store)) is not None:
+                call = kind, self._passed, inputs, place, store
+                stage.later(self._replay_write, before, after, *call, idle=[after])
+                if store.variable:
+                    stage.watcher.wrote(store, place.site, before, after)
         elif store is not None:
             store.content = None
             if not stage.updating:
-                stage.scribe.count_write(store, self.origin())
+                stage.scribe.count_write(store, self.place())
         for other in filter(None, map(stage.stores.of_handle, inputs[1:])):
             other.content = None
+
+    def _replay_write(self, before: Tensor, after: Tensor, *call: Any) -> None:
+        stage, store = self._stage, call[-1]
+        assert stage.watcher
+        stage.watcher.contents[store] = before
+        stage.content(store)
+        stage.watcher.contents[store] = after
+        self._record_write(*call)
+
+    def _record_write(
+        self,
+        kind: Kernel,
+        passed: Sequence[Any],
+        inputs: Sequence[Tensor],
+        place: Origin,
+        store: Store,
+    ) -> None:
+        stage = self._stage
+        values = [store.content, *self._input_values(kind, passed, inputs)[1:]]
+        stage.scribe.write(kind, self.origin(place), store, values, stage.read(store))
+
+    def _record_copy(self, place: Origin, tensor: Tensor) -> None:
+        """`tf.Variable(tensor)` cuts a gradient."""
+        if (first := self._stage.known(tensor)) and first.tracked:
+            copy = dataclasses.replace(first, tracked=False, variable=None)
+            self._stage.scribe.op("rewrap", self.origin(place), [first], [copy])
 
 
 def _flatten(kind: Kernel, passed: Sequence[Any]) -> Sequence[Any]:

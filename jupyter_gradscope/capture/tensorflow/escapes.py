@@ -47,7 +47,11 @@ def _record(stage: Stage, name: str, tensor: Tensor) -> None:
         frame = _asker(sys._getframe())
         if frame and is_users(frame.f_code.co_filename) and tensor.dtype.is_floating:
             origin = Origin(stage.locator.of(frame), "", PLAIN)
-            stage.scribe.op(name, origin, [stage.value(tensor)], ())
+            stage.later(_write, stage, name, origin, tensor, idle=[tensor])
+
+
+def _write(stage: Stage, name: str, origin: Origin, tensor: Tensor) -> None:
+    stage.scribe.op(name, origin, [stage.value(tensor)], ())
 
 
 def _asker(frame: FrameType | None) -> FrameType | None:

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from ...trace import Value
 from ..recorder import PROBE_BUDGET
-from . import internals
+from . import internals, purity
 from .data import name_of_batch
+from .deferring import Deferring, Reruns
 from .eager import EagerOps
+from .guarding import LightPlanner, StoppingPlanner, WatchingPlanner
 from .hooks import muted
 from .internals import Tensor
+from .journal import Later, resolved
+from .measuring import NUMERIC
 from .plan import Route
-from .planning import plan_function, unseen_function
+from .planning import Planner, plan_function, unseen_function
 from .replay import Arrival, Frame, Replay, finish
 from .rewriting import Copy, Rewriter
-from .scribe import Written
+from .scribe import Origin
 from .stage import Stage
+from .variables import Store, read_contents
 
 #: Tensors wait until the call returns, so that diagnosis runs in the user's thread. Beyond this
 #: backlog, as in a training loop inside one graph, they are played as they come.
@@ -33,20 +39,28 @@ _MAX_WAITING_TENSORS = 20_000
 class _Run:
     """One call of a copy."""
 
-    def __init__(self, stage: Stage, frame: Frame, copy: Copy, arguments: list[Any]) -> None:
-        caller = sys._getframe().f_back
-        self.frame, self.copy = frame, copy
-        self.replay = Replay(stage, lambda _, batch: name_of_batch(batch, caller))
+    def __init__(
+        self, stage: Stage, replay: Replay, frame: Frame, copy: Copy, arguments: list[Any]
+    ) -> None:
+        self.replay, self.frame, self.copy = replay, frame, copy
         self.outputs: list[Any] | None = None
         self.fault: Exception | None = None
+        #: Whether a stop has ended it early.
+        self.aborted = False
         self._stage = stage
-        self._playing = self.replay.play(frame, arguments)
+        self._playing = replay.play(frame, arguments)
         self._lock = threading.Lock()
         self._elements = self._tensors = 0
 
     def receive(self, arrivals: list[Arrival]) -> None:
         with self._lock:
+            if self.aborted:
+                return
             self.replay.arrivals += arrivals
+            if self.frame.plan.trains_in_loop:
+                self.catch_up()
+                self.aborted = self._stage.rollback.halted
+                return
             for _, tensors in arrivals:
                 self._tensors += len(tensors) + 1
                 self._elements += sum(map(internals.element_count, tensors))
@@ -57,7 +71,7 @@ class _Run:
         self._elements = self._tensors = 0
         if self._stage.recorder.fault:
             self.replay.arrivals.clear()
-        elif self.outputs is None:
+        elif self.outputs is None and not self.aborted:
             self.outputs = finish(self._playing)
 
 
@@ -65,6 +79,7 @@ class Functions:
     def __init__(self, stage: Stage, eager: EagerOps) -> None:
         self._stage, self._eager = stage, eager
         self._rewriter = Rewriter(self._receive)
+        self._reruns = Reruns(stage)
         self._run: _Run | None = None
         self._read_only: dict[bytes, set[int]] = {}
         hooks = stage.hooks
@@ -73,13 +88,37 @@ class Functions:
         hooks.undo.callback(self._rewriter.close)
 
     def _receive(self, arrivals: list[Arrival]) -> None:
-        with self._stage.aside:
-            if self._run is not None:
-                self._run.receive(arrivals)
+        run = self._run
+        if run is not None:
+            with self._stage.aside:
+                run.receive(arrivals)
+            if run.aborted:
+                raise StopIteration  # the one exception that TensorFlow does not log
 
     def _call(self, original: Callable[..., Any], function: Any, *args: Tensor) -> Any:
         if not internals.executing_eagerly():
             return original(function, *args)
+        stage = self._stage
+        is_outermost = not (stage.deriving or stage.updating)
+        if is_outermost and stage.recorder.stopping and not internals.any_tape_is_open():
+            with stage.aside:
+                if stage.library.differentiates(internals.registered_name(function)):
+                    stage.begin_step()
+            stage.raise_if_stopped()
+        stage.running = functools.partial(_named_arguments, function, args), sys._getframe(1)
+        try:
+            outputs = self._observe(original, function, args)
+        except tf.errors.OpError:
+            if not stage.rollback.halted:
+                raise
+            outputs = None
+        finally:
+            stage.running, stage.recorder.lagging = None, False
+        if is_outermost:
+            stage.raise_if_stopped()
+        return outputs
+
+    def _observe(self, original: Callable[..., Any], function: Any, args: Sequence[Tensor]) -> Any:
         stage = self._stage
         run, taped, operands = None, False, None
         with stage.aside:
@@ -87,16 +126,18 @@ class Functions:
             stage.changing = self._announce_writes(function, args)
             run = self._prepare(function, args, taped)
             if run is None and self._is_worth_an_op(function, args, taped):
-                operands = [stage.value(tensor) for tensor in args]
+                operands = self._values_of(args, range(len(args)), taped)
+            if stage.recorder.stopping and not (run and run.frame.plan.keeps):
+                stage.rollback.keep(stage.changing)
         self._run = run
         try:
             outputs = original(function, *args)
         except Exception as error:
             with stage.aside:
-                if run is not None:
+                if run is not None and not run.aborted:
                     run.catch_up()
                     run.replay.failed(internals.describe_status(error))
-                self._forget_contents()
+                stage.later(_forget_contents, stage.changing, idle=())
             raise
         finally:
             self._run = None
@@ -105,11 +146,9 @@ class Functions:
                 stage.last_call = self._finish(run, outputs or ())
             else:
                 stage.last_call = self._as_one_op(function, operands, outputs or (), taped)
-                self._forget_contents()
+                stage.later(_forget_contents, stage.changing, idle=())
             stage.changing = set()
             stage.last_call = stage.last_call if taped else None
-        if not stage.deriving and not stage.updating:
-            stage.recorder.raise_if_stopped()
         return outputs
 
     def _announce_writes(self, function: Any, args: Sequence[Tensor]) -> set[Any]:
@@ -125,24 +164,51 @@ class Functions:
             stores.about_to_change(store)
         return changing
 
-    def _forget_contents(self) -> None:
-        for store in self._stage.changing:
-            store.content = None
-
     def _prepare(self, function: Any, args: Sequence[Tensor], taped: bool) -> _Run | None:
         stage = self._stage
         partner = stage.deriving.frame if stage.deriving else None
         if stage.updating or (stage.deriving and partner is None):
             return None
-        plan = plan_function(stage, internals.registered_name(function), Route.SINKS, taped)
-        if plan is None or not (plan.matters or taped):
+        name = internals.registered_name(function)
+        if name not in stage.library.by_function:
             return None
-        wanted = plan.wanted if stage.recorder.tracing else ()
-        arguments = [
-            stage.stores.of_handle(arg) or (stage.value(arg) if i in wanted else stage.known(arg))
-            for i, arg in enumerate(args)
-        ]
-        return _Run(stage, Frame(plan, None, partner), self._rewriter.copy_of(plan), arguments)
+        planner = self._planner_for(name, taped or partner is not None)
+        plan = plan_function(stage, name, Route.SINKS, taped, planner=planner)
+        if plan is None or not (plan.matters or taped or plan.light):
+            return None
+        name_data = functools.partial(_name_data, stage)
+        wanted = range(len(args)) if plan.light else plan.wanted if stage.recorder.tracing else ()
+        arguments = self._values_of(args, wanted, taped or plan.differentiates, stores=True)
+        replay = Deferring(stage, name_data, self._reruns) if stage.watcher else None
+        if replay and plan.light and purity.is_pure(stage.library, name):
+            priors = read_contents(stage.changing)
+            stage.rollback.priors = {**priors, **stage.rollback.priors}
+            replay.rerun = self._reruns.of(plan, name_data, args, priors, arguments)
+        frame, copy = Frame(plan, None, partner), self._rewriter.copy_of(plan)
+        return _Run(stage, replay or Replay(stage, name_data), frame, copy, arguments)
+
+    def _planner_for(self, name: str, taped: bool) -> type[Planner]:
+        stage = self._stage
+        if not stage.watcher:
+            return StoppingPlanner if stage.recorder.stopping else Planner
+        library = stage.library
+        can_rerun = purity.is_whole_step(library, name) or not library.differentiates(name)
+        return LightPlanner if can_rerun and not taped else WatchingPlanner
+
+    def _values_of(
+        self, args: Sequence[Tensor], wanted: Collection[int], in_step: bool, stores: bool = False
+    ) -> list[Any]:
+        """The values of the arguments, as they are before the call."""
+        stage = self._stage
+        things = [(stores and stage.stores.of_handle(arg)) or Later(arg) for arg in args]
+        owed = [(thing, i in wanted) for i, thing in enumerate(things) if type(thing) is Later]
+        stage.later(self._fill, owed, idle=None if in_step else [later.tensor for later, _ in owed])
+        return things
+
+    def _fill(self, owed: Sequence[tuple[Later, bool]]) -> None:
+        for later, wanted in owed:
+            later.thing = (self._stage.value if wanted else self._stage.known)(later.tensor)
+            later.tensor = None
 
     def _run_function(
         self,
@@ -176,13 +242,28 @@ class Functions:
         return (outputs or [])[:count] or None
 
     def _finish(self, run: _Run, outputs: Sequence[Tensor]) -> Frame:
+        stage, replay = self._stage, run.replay
         run.catch_up()
-        if run.outputs is None and not self._stage.recorder.fault:
+        if run.outputs is None and not (stage.recorder.fault or run.aborted):
             raise RuntimeError(f"not all tensors of {run.frame.plan.name} arrived")
-        for tensor, value in zip(outputs, run.outputs or (), strict=False):
-            if isinstance(value, Value):
-                self._stage.remember(tensor, value)
+        if isinstance(replay, Deferring) and replay.rerun:
+            replay.rerun.put_off_rest(outputs)
+        else:
+            idle = None if run.frame.in_step else outputs
+            stage.later(self._remember, outputs, run.outputs or (), stage.changing, idle=idle)
+        if stage.watcher and stage.watcher.spoiled and not stage.rollback.halted:
+            stage.watcher.judge_writes()
         return run.frame
+
+    def _remember(
+        self, outputs: Sequence[Tensor], things: Sequence[Any], changed: Collection[Store]
+    ) -> None:
+        stage = self._stage
+        for tensor, value in zip(outputs, map(resolved, things), strict=False):
+            if isinstance(value, Value):
+                stage.remember(tensor, value)
+        if stage.watcher:
+            stage.watcher.contents.update(dict.fromkeys(changed))
 
     def _is_worth_an_op(self, function: Any, args: Sequence[Tensor], taped: bool) -> bool:
         stage = self._stage
@@ -192,26 +273,52 @@ class Functions:
         return notes is None or notes.definitions[name].swappable or bool(stage.deriving)
 
     def _as_one_op(
-        self,
-        function: Any,
-        operands: list[Value | None] | None,
-        outputs: Sequence[Tensor],
-        taped: bool,
-    ) -> Written | None:
+        self, function: Any, operands: list[Later] | None, outputs: Sequence[Tensor], taped: bool
+    ) -> Later | None:
         stage = self._stage
         if operands is None:
             return None
         own = len(tf.nest.flatten(function.graph.structured_outputs, expand_composites=True))
-        results = [stage.meter.measure(tensor) for tensor in outputs[: own or len(outputs)]]
+        outputs = outputs[: own or len(outputs)]
         trains = any(store.variable for store in stage.changing)
+        floats = any(tensor.dtype.is_floating or tensor.dtype.is_complex for tensor in outputs)
         name = internals.registered_name(function)
-        matters = not stage.deriving and (trains or any(v and v.floating for v in results))
-        if matters and (sentence := unseen_function(stage, name)):
+        if not stage.deriving and (trains or floats) and (sentence := unseen_function(stage, name)):
             stage.recorder.add_blind_spot(sentence)
-        if not any(operands) or not any(results):
-            return None
-        for tensor, value in zip(outputs, results, strict=False):
-            if value is not None:
-                value.tracked = taped and value.floating
-                stage.remember(tensor, value)
-        return stage.scribe.op(function.graph.name, self._eager.origin(), operands, results)
+        written, call = Later(), (function.graph.name, self._eager.place(), operands, outputs)
+        stage.later(self._record_whole, written, *call, taped, idle=None if taped else outputs)
+        return written
+
+    def _record_whole(
+        self,
+        written: Later,
+        name: str,
+        place: Origin,
+        operands: Sequence[Later],
+        outputs: Sequence[Tensor],
+        taped: bool,
+    ) -> None:
+        stage = self._stage
+        inputs, results = list(map(resolved, operands)), list(map(stage.meter.measure, outputs))
+        if any(inputs) and any(results):
+            for tensor, value in zip(outputs, results, strict=True):
+                if value is not None:
+                    value.tracked = taped and value.floating
+                    stage.remember(tensor, value)
+            written.thing = stage.scribe.op(name, self._eager.origin(place), inputs, results)
+
+
+def _forget_contents(stores: Collection[Store]) -> None:
+    for store in stores:
+        store.content = None
+
+
+def _name_data(stage: Stage, tensor: Tensor, batch: Value) -> str | None:
+    return name_of_batch(batch, stage.running[1] if stage.running else sys._getframe())
+
+
+def _named_arguments(function: Any, args: Sequence[Tensor]) -> dict[str, Tensor]:
+    given = zip(
+        function.graph.inputs, args[: len(args) - len(function.graph.captures)], strict=False
+    )
+    return {inner.op.name: tensor for inner, tensor in given if tensor.dtype in NUMERIC}

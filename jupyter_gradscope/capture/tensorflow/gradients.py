@@ -10,13 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import internals
+from ...source import Site
+from ...trace import Value
+from . import batch, internals
 from .custom import callable_again
 from .eager import EagerOps
 from .hooks import muted
 from .internals import Operation, Tensor
+from .journal import Later, resolved
 from .notes import Backward, Custom, Mark, Node, Seen
-from .scribe import Written
+from .scribe import Origin, Written
 from .stage import Deriving, Stage, any_taped
 from .unseen import UnseenOps
 
@@ -40,8 +43,8 @@ class Gradients:
         hooks.replace(internals.GRAPH_GRADIENT_RULE, self._graph_rule)
         hooks.replace(internals.TAPE_OP, self._tape_op)
         hooks.replace(internals.TAPE_FUNCTION, self._tape_function)
-        hooks.replace(internals.TAPE_OPEN, functools.partial(self._count_tape, 1))
-        hooks.replace(internals.TAPE_CLOSE, functools.partial(self._count_tape, -1))
+        hooks.replace(internals.TAPE_OPEN, self._open_tape)
+        hooks.replace(internals.TAPE_CLOSE, self._close_tape)
         hooks.replace((tf.GradientTape, "watch"), self._watch)
         rule = internals.taped_gradient_rule
         internals.set_taped_gradient_rule(hooks.wrap(rule, self._taped_rule))
@@ -51,11 +54,41 @@ class Gradients:
         if internals.taker_of_gradient(sys._getframe()) is None:
             self._stage.recorder.add_blind_spot(OTHER_THREAD)
 
-    def _count_tape(self, change: int, original: Callable[..., Any], tape: Any) -> None:
+    def _open_tape(self, original: Callable[..., Any], tape: Any) -> None:
+        stage = self._stage
+        inner = stage.deriving or stage.updating
+        if not internals.executing_eagerly():
+            original(tape)
+            with stage.aside:
+                notes = stage.library.open(internals.default_graph())
+                if stage.recorder.stopping and not (notes.open_tapes or inner or stage.replica):
+                    self._mark_beginning()
+                notes.open_tapes += 1
+            return
+        if not (inner or internals.any_tape_is_open()):
+            with stage.aside:
+                stage.begin_step()
+            stage.raise_if_stopped()
+        original(tape)
+        if stage.watcher:
+            stage.watcher.journal.open_tape(internals.tape_behind(tape))
+
+    def _mark_beginning(self) -> None:
+        stage = self._stage
+        named = batch.keras_batch(sys._getframe())
+        names = list(named)
+
+        def label(seen: Seen) -> None:
+            pairs = zip(names, seen.values, strict=True)
+            stage.labelled = {name: value for name, value in pairs if value}
+
+        stage.emit(Mark(label, list(named.values()), opens_tape=True))
+
+    def _close_tape(self, original: Callable[..., Any], tape: Any) -> None:
         original(tape)
         if not internals.executing_eagerly():
             with self._stage.aside:
-                self._stage.library.open(internals.default_graph()).open_tapes += change
+                self._stage.library.open(internals.default_graph()).open_tapes -= 1
 
     def _watch(self, original: Callable[..., Any], tape: Any, tensor: Any) -> None:
         original(tape, tensor)
@@ -69,6 +102,8 @@ class Gradients:
         run = functools.partial(original, tape, roots, sources, **options)
         caller = internals.taker_of_gradient(sys._getframe())
         if caller is None and not self._stage.deriving:
+            if watcher := self._stage.watcher:
+                watcher.journal.close_tape(tape)
             return self._pass(run, roots, sources)
         if caller in _INNER_GRADIENTS:
             self._stage.recorder.add_blind_spot(_INNER_GRADIENTS[caller])
@@ -107,34 +142,37 @@ class Gradients:
             found = [gradient for gradient in gradients if gradient is not None]
             anchors += found or roots
             final = not any_taped(found) or not _has_own_tape(stage)
+            layout = len(roots), [gradient is None for gradient in gradients], final
             end_mark = Mark(
-                functools.partial(
-                    self._end_pass, len(roots), [g is None for g in gradients], final
-                ),
+                functools.partial(self._end_pass, *layout),
                 [*roots, *sources, *gradients],
                 gradients=found,
                 anchors=anchors,
                 roots=roots,
                 is_pass=True,
+                glance=functools.partial(self._glance_at_pass, site, *layout),
             )
             stage.emit(end_mark)
             if len(found) < len(gradients) and not internals.executing_eagerly():
                 stage.barren = internals.default_graph()
             stage.pairing.sweep()
         if internals.executing_eagerly():
-            stage.recorder.raise_if_stopped()
+            stage.raise_if_stopped()
         return gradients
 
     def _end_pass(self, count: int, missing: list[bool], final: bool, seen: Seen) -> None:
         targets, values = seen.values[count:][: len(missing)], seen.values[count + len(missing) :]
         if call := self._stage.scribe.call:
             self._unseen.write(call.site, seen.values[:count], targets, values)
-        pairs = [
-            (target, value)
-            for target, value, is_none in zip(targets, values, missing, strict=True)
-            if is_none or value  # a graph does not compute a gradient that nothing uses
-        ]
+        pairs = _gradients_in(seen.values[count:], missing)
         self._stage.scribe.end_pass(seen.values[:count], pairs, final and not seen.recording)
+
+    def _glance_at_pass(
+        self, site: Site, count: int, missing: list[bool], final: bool, seen: Seen
+    ) -> None:
+        assert self._stage.watcher
+        pairs = _gradients_in(seen.values[count:], missing)
+        self._stage.watcher.end_pass(site, seen.values[:count], pairs, final and not seen.recording)
 
     @contextlib.contextmanager
     def _deriving(self, deriving: Deriving) -> Iterator[None]:
@@ -163,7 +201,8 @@ class Gradients:
         unseen = forward is None and kind != "Identity" and self._stage.recorder.tracing
         if unseen and internals.executing_eagerly():
             with self._stage.aside:
-                self._unseen.add(kind, attrs, inputs, outputs, incoming, _listed(outgoing))
+                groups = inputs, outputs, incoming, _listed(outgoing)
+                self._stage.later(self._unseen.add, kind, attrs, *groups)
         return outgoing
 
     def _graph_rule(self, original: Callable[..., Any], op: Operation) -> Any:
@@ -203,7 +242,7 @@ class Gradients:
 
     def _forward_of_function(
         self, name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
-    ) -> tuple[Node | Written | None, Any]:
+    ) -> tuple[Node | Later | None, Any]:
         stage = self._stage
         custom = internals.custom_gradient_call(sys._getframe())
         if not internals.executing_eagerly():
@@ -214,22 +253,36 @@ class Gradients:
             return node, None
         if custom is None:
             call, stage.last_call = stage.last_call, None
-            return (call, None) if isinstance(call, Written) else (None, call)
+            return (call, None) if isinstance(call, Later) else (None, call)
         taped = internals.is_taped(inputs)
         if not stage.recorder.tracing or stage.updating or (stage.deriving and not taped):
             return None, None
+        forward, place = Later(), self._eager.place()
+        call = custom, inputs, outputs, place, taped
+        stage.later(self._record_custom, forward, *call, idle=None if taped else outputs)
+        return forward, None
+
+    def _record_custom(
+        self,
+        forward: Later,
+        custom: internals.CustomCall,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        place: Origin,
+        taped: bool,
+    ) -> None:
+        stage = self._stage
         inner = [stage.value(tensor) for tensor in custom.returned]
         operands = [stage.value(tensor) for tensor in inputs]
-        written = stage.scribe.custom_op(
-            custom.name, self._eager.origin(), operands, inner, taped, callable_again(custom)
+        written = forward.thing = stage.scribe.custom_op(
+            custom.name, self._eager.origin(place), operands, inner, taped, callable_again(custom)
         )
         for position, value in zip(written.outputs, written.op.outputs, strict=True):
             stage.remember(outputs[position], value)
-        return written, None
 
     def _backward(
         self,
-        forward: Node | Written | None,
+        forward: Node | Later | None,
         frame: Any,
         run: Callable[[], Any],
         incoming: Sequence[Any],
@@ -251,11 +304,26 @@ class Gradients:
             if not internals.executing_eagerly():
                 step = Backward(forward, list(incoming), _listed(outgoing))
                 stage.library.open(internals.default_graph()).steps.append(step)
-            elif isinstance(forward, Written) and stage.recorder.tracing:
-                received = [stage.value(gradient) for gradient in incoming]
-                sent = [stage.value(gradient) for gradient in _listed(outgoing)]
-                stage.scribe.backward(forward, received, sent)
+            elif stage.recorder.tracing:
+                stage.later(self._record_backward, forward, list(incoming), _listed(outgoing))
         return outgoing
+
+    def _record_backward(
+        self, forward: Node | Later, incoming: Sequence[Any], outgoing: Sequence[Any]
+    ) -> None:
+        stage = self._stage
+        if isinstance(written := resolved(forward), Written):
+            received, sent = (list(map(stage.value, side)) for side in (incoming, outgoing))
+            stage.scribe.backward(written, received, sent)
+
+
+def _gradients_in(
+    values: Sequence[Value | None], missing: Sequence[bool]
+) -> list[tuple[Value | None, Value | None]]:
+    """`values` are the targets and then their gradients."""
+    triples = zip(values, values[len(missing) :], missing, strict=False)
+    # A graph does not compute a gradient that nothing uses.
+    return [(target, value) for target, value, is_none in triples if is_none or value]
 
 
 def _set_tracked(seen: Seen) -> None:

@@ -34,12 +34,15 @@ from tensorflow.python.framework import (
     auto_control_deps_utils,
     composite_tensor_gradient,
     constant_op,
+    dtypes,
     errors_impl,
     op_callbacks,
     op_def_registry,
     ops,
+    tensor_shape,
 )
 from tensorflow.python.ops import (
+    gen_resource_variable_ops,
     gradients_util,
     handle_data_util,
     resource_variable_ops,
@@ -95,6 +98,8 @@ default_graph: Callable[[], Graph] = ops.get_default_graph
 op_definition: Callable[[str], Any] = op_def_registry.get
 is_taped: Callable[[Sequence[Tensor]], bool] = record.should_record_backprop
 not_taping = record.stop_recording
+any_tape_is_open: Callable[[], bool] = record.could_possibly_record
+read_variables = gen_resource_variable_ops._read_variables_op
 is_saving: Callable[[], bool] = save_context.in_save_context
 add_op_callback = op_callbacks.add_op_callback
 remove_op_callback = op_callbacks.remove_op_callback
@@ -248,6 +253,13 @@ def stored_type(handle: Tensor) -> Any:
     return data.shape_and_type[0].dtype if data.is_set and len(data.shape_and_type) == 1 else None
 
 
+def stored_shape(handle: Tensor) -> Any:
+    if handle.dtype != dtypes.resource:  # a variable of the oldest kind
+        return handle.shape
+    data = handle_data_util.get_resource_handle_data(handle)
+    return tensor_shape.TensorShape(data.shape_and_type[0].shape)
+
+
 def eager_scope() -> str:
     return str(context.context().scope_name)
 
@@ -383,6 +395,31 @@ def add_function(definition: Any) -> None:
 
 def remove_function(name: str) -> None:
     context.context().remove_function(name)
+
+
+def run_function(name: str, inputs: Sequence[Tensor], count: int) -> list[Tensor]:
+    return list(context.context().call_function(name.encode(), list(inputs), count) or ())
+
+
+def can_nest_calls() -> bool:
+    """A sink takes up one of the threads that run graphs, so it needs another to run one itself."""
+    threads = context.context().inter_op_parallelism_threads
+    return (threads or int(os.environ.get("TF_NUM_INTEROP_THREADS", 0)) or os.cpu_count()) != 1
+
+
+def new_handle(content: Tensor, device: str) -> Tensor:
+    """A variable that nobody else knows of."""
+    with ops.device(device):
+        handle = gen_resource_variable_ops.var_handle_op(
+            content.dtype, content.shape, shared_name=context.anonymous_name()
+        )
+        gen_resource_variable_ops.assign_variable_op(handle, content)
+    return handle
+
+
+def tape_behind(tape: Any) -> Any:
+    """What a `GradientTape` that has been opened passes to the gradient call."""
+    return tape._tape
 
 
 def register_sink(receive: Callable[[list[Tensor]], None]) -> tuple[str, object]:

@@ -35,6 +35,10 @@ _ARRAY_NAMES = {np.dtype(dtype.as_numpy_dtype): name for dtype, name in NUMERIC.
 _lowest, _highest = np.minimum.reduce, np.maximum.reduce
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    return "CPU" in tensor.backing_device
+
+
 class OnHost:
     __slots__ = ("_array",)
 
@@ -46,7 +50,7 @@ class OnHost:
         return array.astype(np.float32) if array.dtype.kind == "V" else array
 
     def census(self) -> Census:
-        return Census.of(_widened(self._array))
+        return Census.of(widened(self._array))
 
 
 class OnDevice:
@@ -119,7 +123,7 @@ class Meter:
         if type(tensor) is internals.EagerTensor:
             if tensor.dtype not in NUMERIC:
                 return None
-            if "CPU" not in tensor.backing_device:
+            if not is_on_host(tensor):
                 return self._measure_on_device(tensor)
             tensor = internals.host_array(tensor)
         array = np.asarray(tensor)
@@ -151,7 +155,7 @@ class Meter:
         held: OnHost | OnDevice
         if type(tensor) is not internals.EagerTensor:
             held = OnHost(np.asarray(tensor))
-        elif "CPU" in tensor.backing_device:
+        elif is_on_host(tensor):
             held = OnHost(np.asarray(internals.host_array(tensor)))
         else:
             held = OnDevice(internals.untaped_alias(tensor))
@@ -166,7 +170,7 @@ class Meter:
         if shape is None:
             shape = (int(positions.max(initial=-1)) + 1, *numbers.shape[1:])
         unique, inverse = np.unique(positions.reshape(-1), return_inverse=True)
-        summed = np.zeros((len(unique), *shape[1:]), _widened(numbers).dtype)
+        summed = np.zeros((len(unique), *shape[1:]), widened(numbers).dtype)
         with np.errstate(all="ignore"):
             np.add.at(summed, inverse, numbers.reshape(-1, *shape[1:]))
         value = Value(tuple(shape), rows.dtype, held=Rows(tuple(shape), unique, summed))
@@ -235,7 +239,7 @@ def set_norm(value: Value, tensor: Tensor | None) -> None:
     if not value.finite:
         value.norm = value.largest
     elif isinstance(held, OnHost | Rows):
-        flat = _widened(held._array if isinstance(held, OnHost) else held.rows).reshape(-1)
+        flat = widened(held._array if isinstance(held, OnHost) else held.rows).reshape(-1)
         value.norm = norm_of(np.abs(flat) if np.iscomplexobj(flat) else flat, value.largest)
     elif held and (census := held.census()) and census.norm is not None:
         value.norm = census.norm
@@ -256,7 +260,7 @@ def extremes_on_device(tensor: Tensor) -> tuple[float, float]:
     return (math.nan, math.nan) if nan else (low, high)
 
 
-def _widened(array: Array) -> Array:
+def widened(array: Array) -> Array:
     """NumPy computes slowly in float16 and does not know bfloat16."""
     return array.astype(np.float32) if array.itemsize == 2 and array.dtype.kind in "fV" else array
 

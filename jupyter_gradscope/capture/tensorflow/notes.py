@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 from ...source import Site
 from ...trace import Value
 from . import internals
+from .gauges import Reading
 from .hooks import Hooks
 from .internals import Graph, Operation, Tensor
-from .scribe import Written
+from .journal import Later
+from .variables import Store
 
 _KEY = "_gradscope_notes"
 
@@ -37,7 +40,7 @@ class Node:
     differentiated: bool = False
     #: Whether it is part of a gradient computation, and of which op's backward.
     in_backward: bool = False
-    forward: Node | Written | None = None
+    forward: Node | Later | None = None
     in_update: bool = False
     literal: bool = False
     #: The user's name for a constant made from data that is not finite.
@@ -51,12 +54,18 @@ class Node:
 
 @dataclass(slots=True, eq=False)
 class Backward:
-    forward: Node | Written
+    forward: Node | Later
     #: Tensors, `IndexedSlices` or None.
     incoming: Sequence[Any]
     outgoing: Sequence[Any]
     #: Whether the gradients have a leading axis for the rows of a Jacobian.
     vectorized: bool = False
+
+
+class Move(NamedTuple):
+    before: Value
+    #: The norm of the change.
+    size: float
 
 
 class Seen(NamedTuple):
@@ -68,6 +77,32 @@ class Seen(NamedTuple):
     reads: list[tuple[Any, Callable[[], Value | None]]]
     #: Whether a tape outside the graph is recording.
     recording: bool
+    #: For a glance: how the variables that an earlier mark read have changed since.
+    moves: Sequence[Move | None] = ()
+
+    @classmethod
+    def of_numbers(
+        cls,
+        numbers: Sequence[float],
+        tensors: Sequence[Reading | Store | None],
+        reads: Sequence[tuple[Store | None, Reading | None]],
+        moves: Sequence[tuple[Reading | None, Reading | None]],
+        recording: bool,
+    ) -> Seen:
+        """What a watch sees: norms in the place of values."""
+
+        def value(thing: Reading | Store | None) -> Value | None:
+            return thing.value(numbers) if isinstance(thing, Reading) else thing and thing.outline()
+
+        return cls(
+            list(map(value, tensors)),
+            [(store, functools.partial(value, reading)) for store, reading in reads],
+            recording,
+            [
+                old and step and Move(old.value(numbers), step.number(numbers))
+                for old, step in moves
+            ],
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -86,6 +121,11 @@ class Mark:
     roots: Sequence[Tensor] = ()
     is_pass: bool = False
     is_update: bool = False
+    opens_tape: bool = False
+    #: Under a watch `act` is put off, and this is called at once.
+    glance: Callable[[Seen], None] | None = None
+    #: An earlier mark that read the same variables first, for `Seen.moves`.
+    since: Mark | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -144,6 +184,17 @@ class Library:
     def node(self, op: Operation) -> Node | None:
         notes = self.find(op.graph)
         return notes.nodes.get(op) if notes else None
+
+    def differentiates(self, name: str) -> bool:
+        """Whether a function, or one that it runs, makes a gradient call."""
+        notes = self.by_function.get(name)
+        if notes is None:
+            return False
+        if (key := ("differentiates", name)) not in notes.derived:
+            own = any(isinstance(step, Mark) and step.is_pass for step in notes.steps)
+            callees = (n for names in notes.definitions[name].callees.values() for n in names)
+            notes.derived[key] = own or any(map(self.differentiates, callees))
+        return bool(notes.derived[key])
 
     def _forget(self) -> None:
         for graph in list(self._graphs):

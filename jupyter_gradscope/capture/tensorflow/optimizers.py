@@ -36,6 +36,7 @@ class _Step:
     #: Whether `gradients` still carry the loss scale.
     scaled: bool
     rate: Any = None
+    start: Mark | None = None
     before: list[Value | None] = field(default_factory=list)
 
 
@@ -79,6 +80,10 @@ class Optimizers:
         if scaled is not loss and tf.is_tensor(scaled):
             with stage.aside:
                 stage.emit(Mark(lambda seen: stage.scribe.scaled(seen.values[0]), [scaled]))
+                if watcher := stage.watcher:
+                    factor = _factor(functools.partial(original, optimizer), scaled)
+                    glance = lambda seen: watcher.scaled(seen.values[0])  # noqa: E731
+                    stage.emit(Mark(lambda _: None, [factor], glance=glance))
         return scaled
 
     def _apply(
@@ -113,7 +118,7 @@ class Optimizers:
             with stage.aside:
                 self._end(step, anchors)
         if internals.executing_eagerly():
-            stage.recorder.raise_if_stopped()
+            stage.raise_if_stopped()
         return result
 
     def _begin(
@@ -130,7 +135,8 @@ class Optimizers:
             scaled = family.unscales or bool(vars(optimizer).get("loss_scale_factor"))
             step = _Step(stage.site(), optimizer, family, variables, gradients, graph, scaled)
             begin = functools.partial(self._note_before, step)
-            stage.emit(Mark(begin, reads=self._handles(variables), anchors=anchors, is_update=True))
+            step.start = Mark(begin, (), self._handles(variables), anchors=anchors, is_update=True)
+            stage.emit(step.start)
             return step
         return None
 
@@ -173,10 +179,13 @@ class Optimizers:
             ops = (node.op for node in steps[start:] if isinstance(node, Node))
             anchors += filter(_applies, ops)
         layout = [list(state) for state in states]
-        end = functools.partial(self._record, step, layout, numbers, [*computed, *stored])
+        known = step, layout, numbers, [*computed, *stored]
+        end, glance = (functools.partial(self._record, light, *known) for light in (False, True))
         tensors = [*step.gradients, *computed.values()]
         reads = self._handles([*step.variables, *slots, *stored.values()])
-        stage.emit(Mark(end, tensors, reads, anchors=anchors, is_update=True))
+        mark = Mark(end, tensors, reads, anchors=anchors, is_update=True, glance=glance)
+        mark.since = step.start
+        stage.emit(mark)
 
     def _handles(self, variables: Sequence[Any]) -> list[Any]:
         variables = list(map(internals.first_copy, variables))
@@ -192,6 +201,7 @@ class Optimizers:
 
     def _record(
         self,
+        light: bool,
         step: _Step,
         layout: list[list[str]],
         numbers: dict[str, float],
@@ -200,6 +210,9 @@ class Optimizers:
     ) -> None:
         scribe, count = self._stage.scribe, len(step.variables)
         before, step.before = step.before, []
+        moves = [*seen.moves, *[None] * (count - len(seen.moves))]
+        if light:
+            before = [move and move.before for move in moves]
         inner = internals.inner_optimizer(step.optimizer)
         update = Update(step.site, [], type(inner).__name__, self._built_at.get(inner, NOWHERE))
         for store, _ in seen.reads:
@@ -208,8 +221,8 @@ class Optimizers:
         if not scribe.recorder.tracing:
             return scribe.update(update)
         rest = (read() for _, read in seen.reads[count:])
-        for (store, read), old, gradient, names in zip(
-            seen.reads, before, seen.values, layout, strict=False
+        for (store, read), old, gradient, names, move in zip(
+            seen.reads, before, seen.values, layout, moves, strict=False
         ):
             state = {name: value for name in names if (value := next(rest))}
             if store is None or store.variable is None:
@@ -219,13 +232,16 @@ class Optimizers:
             if gradient:
                 set_norm(gradient, None)
             after = as_content(read(), store) or old
-            update.changes.append(Change(store.variable, old, gradient, after, state))
+            update.changes.append(
+                Change(store.variable, old, gradient, after, state, move and move.size)
+            )
         values = zip(measured, [*seen.values[count:], *rest], strict=True)
         update.settings = {**numbers, **{name: value.high for name, value in values if value}}
         gradients = (change.gradient for change in update.changes)
         update.skipped = step.family.skips and not all(g.finite for g in gradients if g)
         if update.skipped or not _only_accumulated(inner, update):
-            scribe.update(update)
+            watcher = self._stage.watcher
+            (watcher.update if light and watcher else scribe.update)(update)
         return None
 
 
@@ -242,6 +258,13 @@ def _pairs(paired: bool, optimizer: Any, given: Sequence[Any]) -> list[tuple[Any
     if not all(hasattr(variable, "assign") for _, variable in pairs):
         raise TypeError("not variables")
     return pairs
+
+
+def _factor(scale_loss: Callable[[Any], Any], scaled: Any) -> Any:
+    if tf.is_symbolic_tensor(scaled):
+        return scaled.op.inputs[-1] if scaled.op.type == "Mul" else None
+    with internals.not_taping():
+        return scale_loss(tf.ones((), scaled.dtype))
 
 
 def _applies(op: Any) -> bool:

@@ -8,24 +8,24 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from .journal import Later
 from .notes import Node
-from .scribe import Written
 
 _SWEEP_EVERY = 4096
 
 
 class Pairing:
     def __init__(self) -> None:
-        self._by_attrs: dict[int, tuple[Any, Node | Written]] = {}
+        self._by_attrs: dict[int, tuple[Any, Node | Later]] = {}
         self._sweep_at = _SWEEP_EVERY
 
-    def add(self, attrs: tuple[Any, ...], forward: Node | Written) -> None:
+    def add(self, attrs: tuple[Any, ...], forward: Node | Later) -> None:
         if attrs:  # the empty tuple is shared
             self._by_attrs[id(attrs)] = attrs, forward
         if len(self._by_attrs) > self._sweep_at:
             self.sweep()
 
-    def find(self, attrs: object) -> Node | Written | None:
+    def find(self, attrs: object) -> Node | Later | None:
         return self._by_attrs.get(id(attrs), (None, None))[1]
 
     def sweep(self) -> None:

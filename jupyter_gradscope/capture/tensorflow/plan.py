@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from ...source import Site
 from ...trace import Value
+from .gauges import Gauges, Reading
 from .internals import Graph, Operation, Tensor
+from .journal import Later
 from .kernels import Kernel
 from .notes import Definition, Mark, Node
-from .scribe import Written
 
 
 class Route(Enum):
@@ -53,6 +55,7 @@ class Read:
     dtype: Any
     after: Operation | None
     before: Operation | None
+    shape: Any = None
 
 
 @dataclass(slots=True, eq=False)
@@ -126,7 +129,7 @@ class ListOp:
 class Pull:
     """One op's backward."""
 
-    forward: Node | Written
+    forward: Node | Later
     incoming: Sequence[Ref]
     outgoing: Sequence[Ref]
     vectorized: bool
@@ -140,18 +143,74 @@ class Act:
     reads: Sequence[tuple[Ref, Read | None]]
 
 
-Step = Compute | Load | Assign | Overwrite | Enter | Fallback | ListOp | Pull | Act
+@dataclass(slots=True, eq=False)
+class Begin:
+    """A training step may begin here."""
+
+    #: False where the variables' contents at this point cannot be kept.
+    commits: bool
+
+
+@dataclass(slots=True, eq=False)
+class Keep:
+    """What variables hold before the ops that follow write to them, by the key of the handle."""
+
+    reads: dict[int, Read]
+
+
+@dataclass(slots=True, eq=False)
+class Given:
+    """An input of a call. It is fetched under its own id; a variable only if the call writes it."""
+
+    ref: Ref
+
+
+@dataclass(slots=True, eq=False)
+class Prime:
+    """What it takes to run the call that follows a second time."""
+
+    body: Plan
+    inputs: list[Given]
+
+
+@dataclass(slots=True, eq=False)
+class Glimpse:
+    """A watch's look at a mark."""
+
+    mark: Mark
+    tensors: Sequence[Reading | Ref]
+    reads: Sequence[tuple[Ref, Reading | None]]
+    #: For each variable of `Mark.since`: its norm then, and that of its change.
+    moves: Sequence[tuple[Reading | None, Reading | None]]
+
+
+@dataclass(slots=True, eq=False)
+class Wrote:
+    """A watch's look at a write that is not an optimizer's."""
+
+    handle: Ref
+    site: Site
+    before: Reading
+    after: Reading
+    size: Reading
+
+
+Step = (Compute | Load | Assign | Overwrite | Enter | Fallback | ListOp | Pull | Act) | (
+    Begin | Keep | Prime | Glimpse | Wrote
+)
+Fetch = Tensor | Read | Gauges
 
 
 @dataclass(slots=True, eq=False)
 class Chunk:
     """Steps whose tensors arrive together. Only the last one can be an `Enter`."""
 
-    #: By key: a tensor, or a read to be made.
-    fetches: dict[int, Tensor | Read] = field(default_factory=dict)
+    #: By key: a tensor, or a read or gauges to be made.
+    fetches: dict[int, Fetch] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     #: An op that must wait until these have left, since it runs other chunks or may raise.
     holds_back: Operation | None = None
+    gauges: Gauges | None = None
 
 
 @dataclass(eq=False)
@@ -174,5 +233,13 @@ class Plan:
     data: dict[int, Tensor] = field(default_factory=dict)
     #: Whether anything in it is worth recording.
     matters: bool = False
+    #: The rest is known only in a run that may be stopped. Whether it makes a gradient call, and
+    #: whether it does so in a loop.
+    differentiates: bool = False
+    trains_in_loop: bool = False
+    #: Whether it sends out the old contents of the variables that it writes.
+    keeps: bool = False
+    #: Whether it sends out a watch's norms and nothing else.
+    light: bool = False
     #: The instrumented function, once there is one. It lives as long as the plan.
     copy: Any = None

@@ -45,7 +45,7 @@ UNSEEN_IN_SESSION = "Loops, branches and function calls in a `Session`'s graph w
 #: Tensors are freed only once their chunk has left, so a long stretch is split.
 _MAX_FETCHES = 256
 #: These raise for numerical reasons, and what came before them must not be lost with the run.
-_MAY_RAISE = {
+MAY_RAISE = {
     *[
         "CheckNumerics",
         "CheckNumericsV2",
@@ -76,6 +76,8 @@ def plan_function(
     recording: bool,
     carried: int = 0,
     own_inputs: range = range(0),
+    *,
+    planner: type[Planner],
 ) -> Plan | None:
     """The plan for a function that was traced during the check, else None."""
     notes = stage.library.by_function.get(name)
@@ -83,10 +85,10 @@ def plan_function(
         return None
     if definition.compiled and route is Route.SINKS:
         route = Route.RESULTS
-    key = name, route, recording
+    key = name, route, recording, planner
     if key not in notes.derived:
         plan = Plan(name, definition.graph, definition, route, recording, carried)
-        notes.derived[key] = Planner(stage, notes, plan, own_inputs=own_inputs).finish()
+        notes.derived[key] = planner(stage, notes, plan, own_inputs=own_inputs).finish()
     found: Plan = notes.derived[key]
     return found
 
@@ -116,6 +118,7 @@ class Planner:
 
     def finish(self) -> Plan:
         plan = self._plan
+        self._start()
         for step in list(self._notes.steps):
             if len(plan.chunks[-1].fetches) >= _MAX_FETCHES:
                 plan.chunks.append(Chunk())
@@ -131,6 +134,9 @@ class Planner:
         self._pass_through()
         self._carry_over()
         return plan
+
+    def _start(self) -> None:
+        pass
 
     def _pass_through(self) -> None:
         """Outputs that are inputs or constants keep their values, and so their edges."""
@@ -189,7 +195,7 @@ class Planner:
             _plain_name(callees[0]) if callees and op.type in internals.CALLS else op.type
         )
         tensors = list(op.inputs)
-        may_raise = op.type in _MAY_RAISE or (callees and op.type in internals.BRANCHES)
+        may_raise = op.type in MAY_RAISE or (callees and op.type in internals.BRANCHES)
         if not may_raise and not any(map(self._numeric, node.outputs)):
             return None
         inputs = [self._need(tensor) for tensor in tensors]
@@ -243,10 +249,13 @@ class Planner:
         route = Route.STREAM if streams else plan.route
         names = plan.definition.callees[op]
         carried = len(op.outputs) if op.type in internals.LOOPS else None
-        found = [plan_function(self._stage, name, route, recording, carried or 0) for name in names]
+        planner = self._planner_for(node, recording)
+        found = [
+            plan_function(self._stage, name, route, recording, carried or 0, planner=planner)
+            for name in names
+        ]
         bodies = [body for body in found if body is not None]
-        moves_floats = any(map(_is_floating, node.outputs)) and not node.in_backward
-        if len(bodies) < len(found) or not (moves_floats or any(body.matters for body in bodies)):
+        if len(bodies) < len(found) or not self._is_worth_entering(node, bodies):
             return False
         tensors = list(op.inputs)[op.type in internals.BRANCHES :]
         step = Enter(node, bodies, self._arguments(tensors, bodies), [], carried)
@@ -254,9 +263,19 @@ class Planner:
         node.streamed = streams
         self._add_enter(step, op.outputs)
         if streams and not node.in_backward:
-            inputs, outputs = map(self._need, op.inputs), map(self._define, node.outputs)
-            self._add(Fallback(Compute(node, kernel(op.type), {}, list(inputs), list(outputs))))
+            self._add_fallback(node)
         return True
+
+    def _planner_for(self, node: Node, recording: bool) -> type[Planner]:
+        return type(self)
+
+    def _is_worth_entering(self, node: Node, bodies: Sequence[Plan]) -> bool:
+        moves_floats = any(map(_is_floating, node.outputs)) and not node.in_backward
+        return moves_floats or any(body.matters for body in bodies)
+
+    def _add_fallback(self, node: Node) -> None:
+        inputs, outputs = map(self._need, node.op.inputs), map(self._define, node.outputs)
+        self._add(Fallback(Compute(node, kernel(node.op.type), {}, list(inputs), list(outputs))))
 
     def _enter_dataset_loop(self, node: Node) -> bool:
         """The loop's body runs while the reduction does, be it the scan's or its own."""
@@ -271,7 +290,9 @@ class Planner:
         carried, tensors = len(owner.get_attr("Tstate")), list(owner.inputs)[1:]
         elements = len(notes.definitions[name].inputs) - len(tensors)
         own = range(carried, carried + elements)
-        body = plan_function(self._stage, name, Route.SINKS, False, carried, own)
+        body = plan_function(
+            self._stage, name, Route.SINKS, False, carried, own, planner=type(self)
+        )
         if body is None or not body.matters:
             return False
         arguments = self._arguments(
@@ -301,8 +322,12 @@ class Planner:
             self._add(Pull(forward, incoming, outgoing, step.vectorized))
 
     def _mark(self, mark: Mark) -> None:
+        if self._live.counts(mark):
+            self._add_act(mark)
+
+    def _add_act(self, mark: Mark) -> None:
         blind = self._plan.route is Route.NONE
-        if not self._live.counts(mark) or (blind and mark.is_update):
+        if blind and mark.is_update:
             return
         unknown = set(map(id, mark.gradients)) if blind else set()
         tensors = [None if id(t) in unknown else self._need(t) for t in mark.tensors]
@@ -400,7 +425,12 @@ class Planner:
         return dtype if dtype is not None and tf.as_dtype(dtype) in NUMERIC else None
 
     def _read(self, handle: Tensor, position: int) -> Read | None:
-        """Read a variable as it is once the ops up to `position` have run."""
+        if read := self._place_read(handle, position):
+            self._plan.chunks[-1].fetches[id(read)] = read
+        return read
+
+    def _place_read(self, handle: Tensor, position: int) -> Read | None:
+        """A read of a variable as it is once the ops up to `position` have run."""
         dtype = self._stored_type(handle)
         if dtype is None or not self._live.has(handle):
             return None
@@ -408,9 +438,8 @@ class Planner:
         done = bisect.bisect_right(writers, position)
         after = ops[writers[done - 1]] if done else None
         before = ops[writers[done]] if done < len(writers) else None
-        read = Read(self._source(handle), dtype, after, before)
-        self._plan.chunks[-1].fetches[id(read)] = read
-        return read
+        shape = internals.stored_shape(handle)
+        return Read(self._source(handle), tf.as_dtype(dtype), after, before, shape)
 
     def _local(self, handle: Tensor) -> Tensor | None:
         """The tensor by which this graph knows a handle."""

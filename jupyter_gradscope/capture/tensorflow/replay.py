@@ -12,15 +12,18 @@ from ...trace import Value
 from . import lists
 from .engine import COMPILED, PLAIN
 from .internals import Graph
+from .journal import Later, resolved
 from .measuring import Summary, set_norm
 from .notes import Definition, Node, Seen
 from .plan import (
     Act,
     Assign,
+    Begin,
     Chunk,
     Compute,
     Enter,
     Fallback,
+    Keep,
     ListOp,
     Load,
     Outside,
@@ -31,6 +34,7 @@ from .plan import (
     Ref,
     Route,
     Slices,
+    Step,
 )
 from .planning import Planner
 from .scribe import Origin, Written
@@ -67,9 +71,14 @@ class Frame:
     #: What each node became, kept for its backward: an op, or the frames that it ran.
     done: dict[Node, Written | list[Frame]] = field(default_factory=dict)
 
-    def find(self, node: Node | Written | None) -> Written | list[Frame] | None:
+    @property
+    def in_step(self) -> bool:
+        """Whether a gradient may pass through its ops."""
+        return self.plan.differentiates or self.plan.recording or self.partner is not None
+
+    def find(self, node: Node | Later | None) -> Written | list[Frame] | None:
         if not isinstance(node, Node):
-            return node
+            return resolved(node)  # type: ignore[no-any-return]
         found = self.done.get(node)
         if found is None and self.partner:
             found = self.partner.find(node)
@@ -93,6 +102,8 @@ class Replay:
             ListOp: self._list_op,
             Pull: self._pull,
             Act: self._act,
+            Begin: self._begin,
+            Keep: self._keep,
         }
 
     def play(self, frame: Frame, arguments: Sequence[Any]) -> Playing:
@@ -101,16 +112,15 @@ class Replay:
         frame.things.update(zip(plan.inputs, arguments, strict=False))
         for chunk in plan.chunks:
             self._awaited = frame, chunk
-            self._unheld.clear()
             frame.raw.update(zip(chunk.fetches, (yield from self._take(plan, chunk)), strict=True))
-            for step in chunk.steps:
-                if isinstance(step, Enter):
-                    yield from self._enter(frame, step)
-                else:
-                    self._players[type(step)](frame, step)
-        outputs = [self._thing(frame, key) for key in plan.outputs]
-        frame.raw.clear()
-        frame.things.clear()
+            last = chunk.steps[-1] if chunk.steps else None
+            if isinstance(last, Enter):
+                self._play_steps(frame, chunk, chunk.steps[:-1])
+                yield from self._enter(frame, last)
+            else:
+                self._play_steps(frame, chunk, chunk.steps)
+        outputs = self._hand_over(frame, plan.outputs)
+        self._leave(frame)
         return outputs
 
     def failed(self, message: str) -> None:
@@ -123,6 +133,31 @@ class Replay:
             origin = self._origin(frame, step.node)
             if self._recorder.tracing:
                 self._scribe.kernel_op(step.kernel, step.attrs, origin, inputs, (), message)
+
+    def _play_steps(self, frame: Frame, chunk: Chunk, steps: Sequence[Step]) -> None:
+        rollback = self._stage.rollback
+        for step in steps:
+            if not rollback.halted or type(step) is Keep:
+                self._players[type(step)](frame, step)
+        self._unheld.clear()
+
+    def _hand_over(self, frame: Frame, refs: Sequence[Ref]) -> list[Any]:
+        """What goes into a body, or comes out of it."""
+        return [self._thing(frame, ref) for ref in refs]
+
+    def _leave(self, frame: Frame) -> None:
+        frame.raw.clear()
+        frame.things.clear()
+
+    def _begin(self, frame: Frame, step: Begin) -> None:
+        self._stage.begin_step(in_graph=True, commits=step.commits)
+
+    def _keep(self, frame: Frame, step: Keep) -> None:
+        priors = self._stage.rollback.priors
+        for key, read in step.reads.items():
+            prior, store = frame.raw.pop(id(read)), frame.things.get(key)
+            if type(store) is Store and store not in priors:
+                priors[store] = prior
 
     def _peek(self) -> Generator[None, None, Chunk]:
         while not self.arrivals:
@@ -145,7 +180,7 @@ class Replay:
         partners = list(forward) if isinstance(forward, list) else []
         keep = node.differentiated or frame.plan.recording
         frames: list[Frame] = []
-        things = [self._thing(frame, ref) for ref in step.arguments]
+        things = self._hand_over(frame, step.arguments)
         outputs = things
         try:
             while body := (yield from self._next_body(step, again=outputs is not things)):
@@ -160,7 +195,7 @@ class Replay:
             if frame.plan.route is Route.STREAM:
                 raise
             self._recorder.add_blind_spot(BUFFER_FULL)
-            self._overwrite(frame, Overwrite(step.arguments))
+            self._stage.later(self._overwrite, frame, Overwrite(step.arguments))
             return
         frame.done[node] = frames
         for key, thing in zip(step.outputs, outputs, strict=False):
@@ -309,6 +344,10 @@ class Replay:
     def _thing(self, frame: Frame, ref: Ref) -> Any:
         if type(ref) is int:
             thing = frame.things.get(ref)
+            if type(thing) is Later:
+                if thing.thing is None and thing.tensor is not None:
+                    thing.thing = self._stage.meter.measure(thing.tensor)
+                thing = thing.thing
             if thing is None:
                 thing = frame.things[ref] = self._first_sight(frame, ref)
             return thing

@@ -84,8 +84,8 @@ class Replicas:
         stage.deriving, stage.updating = turn.deriving, turn.updating
         with stage.aside:
             switch = functools.partial(stage.scribe.switch_to, turn.replica)
-            stage.emit(Mark(lambda _: switch()))
+            stage.emit(Mark(lambda _: switch(), glance=lambda _: switch()))
 
     def _stop_if_due(self) -> None:
         if internals.executing_eagerly():
-            self._stage.recorder.raise_if_stopped()
+            self._stage.raise_if_stopped()

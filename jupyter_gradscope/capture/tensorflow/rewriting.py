@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from . import internals, streams
 from .drafts import Draft
+from .gauges import Gauge, Gauges, working_dtype
 from .internals import Tensor
-from .plan import Chunk, Enter, Plan, Read, Route
+from .plan import Chunk, Enter, Fetch, Plan, Read, Route
 from .replay import Arrival
 
 _copies = itertools.count()
@@ -171,7 +172,11 @@ def _one_arrival(chunk: Chunk) -> Callable[[Sequence[Tensor]], list[Arrival]]:
     return lambda tensors: [(chunk, tensors)]
 
 
-def _fetched(draft: Draft, fetch: Tensor | Read) -> tuple[str, int]:
+def _fetched(draft: Draft, fetch: Fetch) -> tuple[str, int]:
+    if isinstance(fetch, Gauges):
+        scalars = [_gauged(draft, gauge, fetch.dtype) for gauge in fetch.items]
+        vector = draft.compute("Pack", scalars, T=fetch.dtype, N=len(scalars), axis=0)
+        return vector, fetch.dtype.as_datatype_enum
     if not isinstance(fetch, Read):
         return draft.name_of(fetch), fetch.dtype.as_datatype_enum
     after = draft.node_of(fetch.after).name if fetch.after else None
@@ -180,3 +185,19 @@ def _fetched(draft: Draft, fetch: Tensor | Read) -> tuple[str, int]:
     if fetch.before is not None:
         draft.node_of(fetch.before).input.append(f"^{node.name}")
     return f"{node.name}:value:0", dtype
+
+
+def _gauged(draft: Draft, gauge: Gauge, carrier: Any) -> str:
+    tensor, dtype = _fetched(draft, gauge.source)[0], gauge.dtype
+    if gauge.minus is not None:
+        tensor = draft.compute("Sub", [tensor, _fetched(draft, gauge.minus)[0]], T=dtype)
+    if dtype.is_complex:
+        tensor = draft.compute("ComplexAbs", [tensor], T=dtype, Tout=dtype.real_dtype)
+    wide = working_dtype(dtype)
+    tensor = draft.cast(tensor, dtype.real_dtype, wide)
+    if not gauge.exact:
+        tensor = draft.compute("L2Loss", [tensor], T=wide)
+    elif gauge.source.shape.rank != 0:
+        flat = draft.compute("Reshape", [tensor, draft.constant([-1])], T=wide, Tshape=tf.int32)
+        tensor = draft.compute("Sum", [flat, draft.constant(0)], T=wide, Tidx=tf.int32)
+    return draft.cast(tensor, wide, carrier)

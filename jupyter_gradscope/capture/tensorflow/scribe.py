@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...source import Site
-from ...trace import BackwardOp, Gradient, Op, Pass, Update, Value
+from ...trace import BackwardOp, Change, Gradient, Op, Pass, Update, Value
 from ..recorder import Recorder
 from .engine import Engine
 from .kernels import Kernel
 from .measuring import Meter, set_norm
+from .rollback import Rollback
 from .variables import Store
 
 Values = Sequence[Value | None]
@@ -38,22 +39,30 @@ class Written(NamedTuple):
 
 
 class Scribe:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, recorder: Recorder, rollback: Rollback) -> None:
+        self.recorder, self.rollback = recorder, rollback
         self.meter = Meter(recorder)
         #: The gradient call that is running.
         self.call: Pass | None = None
         #: The loss scale of the latest gradient call.
         self.scale: float | None = None
         #: The replica whose ops these are, and the gradient calls that the others have paused in.
-        self._replica: int | None = None
+        self.replica: int | None = None
         self._paused: dict[int | None, Pass | None] = {}
         self._scaled: dict[Value, float] = {}
-        self._gradient_pending = False
+        self.gradient_pending = False
+        #: The latest segment that TensorFlow had a part in.
+        self.segment_number: int | None = None
+        #: While a watch replays a step, its gradient calls and updates have been counted already.
+        #: The latest of each kind is kept here instead.
+        self.withholding = False
+        self.withheld_pass: Pass | None = None
+        self.withheld_update: Update | None = None
+        self.withheld_writes: Update | None = None
 
     def switch_to(self, replica: int | None) -> None:
-        self._paused[self._replica] = self.call
-        self._replica, self.call = replica, self._paused.pop(replica, None)
+        self._paused[self.replica] = self.call
+        self.replica, self.call = replica, self._paused.pop(replica, None)
 
     def kernel_op(
         self,
@@ -92,8 +101,9 @@ class Scribe:
         made: tuple[Any, ...] = tuple([outputs[i] for i in results])
         site, scope, engine, derived_from = origin
         op = Op(name, site, engine, given, scope=scope, derived_from=derived_from, **details)
-        op.replica = self._replica
+        op.replica = self.replica
         self.recorder.add_op(op.produce(made))
+        self.segment_number = self.recorder.segment_number
         return Written(op, operands, results)
 
     def custom_op(
@@ -141,16 +151,25 @@ class Scribe:
         store.content = None
         if after is not None:
             after = Value(after.shape, after.dtype, after.low, after.high, held=after.held)
-            after.variable = store.variable
+            variable = store.variable
+            withheld = variable if self.withholding and variable and variable.trainable else None
+            # The recorder knows a hand-written update by the variable that it writes.
+            after.variable = None if withheld else variable
             function = _ASSIGNMENTS.get(kernel.name) if None not in inputs else None
             self.op(kernel.name, origin, inputs, [after], function=function)
+            after.variable = variable
+            if withheld:
+                self.withheld_writes = self.withheld_writes or Update(origin.site)
+                self.withheld_writes.changes.append(Change(withheld, inputs[0], None, after))
+            elif variable and not after.finite and inputs[0] and inputs[0].finite:
+                self.rollback.suspect = True
             store.content, store.written_in = after, self.recorder.segment_number
 
     def count_write(self, store: Store, origin: Origin) -> None:
         """Outside the traced steps, a hand-written update must still end its step."""
         store.content = None
-        if store.variable and store.variable.trainable and self._gradient_pending:
-            self._gradient_pending = False
+        if store.variable and store.variable.trainable and self.gradient_pending:
+            self.gradient_pending = False
             self.recorder.add_update(Update(origin.site))
 
     def backward(
@@ -185,7 +204,7 @@ class Scribe:
             self._scaled[loss] = loss.producer.inputs[-1].high
 
     def begin_pass(self, site: Site) -> None:
-        self.call = Pass(site, replica=self._replica)
+        self.call = Pass(site, replica=self.replica)
 
     def end_pass(
         self, roots: Values, gradients: Sequence[tuple[Value | None, Value | None]], final: bool
@@ -199,11 +218,24 @@ class Scribe:
         ]
         call.scale = self.scale = self._scale_of(call.roots)
         call.final = final
-        self._gradient_pending = True
-        self.recorder.add_pass(call)
+        if self.withholding:
+            self.withheld_pass = call
+        else:
+            self.add_pass(call)
 
     def update(self, update: Update) -> None:
-        self._gradient_pending = False
+        if self.withholding:
+            self.withheld_update = update
+        else:
+            self.add_update(update)
+
+    def add_pass(self, call: Pass) -> None:
+        self.gradient_pending, self.segment_number = True, self.recorder.segment_number
+        self.recorder.add_pass(call)
+        self.rollback.suspect = False
+
+    def add_update(self, update: Update) -> None:
+        self.gradient_pending, self.segment_number = False, self.recorder.segment_number
         self.recorder.add_update(update)
 
     def _scale_of(self, level: Sequence[Value]) -> float | None:

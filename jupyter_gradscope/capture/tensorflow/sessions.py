@@ -53,7 +53,7 @@ class Sessions:
             result, fetched = original(session, (fetches, tensors), feed_dict, *args, **named)
         with stage.aside:
             self._play(plan, {**found, **fetched, **_attempt(original, session, late)}, feeds)
-        stage.recorder.raise_if_stopped()
+        stage.raise_if_stopped()
         return result
 
     def _plan(self, graph: Graph, fetches: Any, feeds: Mapping[int, Any]) -> Plan | None:

@@ -6,8 +6,9 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,23 +17,27 @@ import tensorflow as tf
 from ...source import NOWHERE, Site, name_of
 from ...trace import Value
 from ..recorder import Recorder
-from . import internals
+from ..rescue import Rescue
+from . import batch, internals
 from .data import is_literal, name_of_batch, name_of_source
-from .hooks import Hooks
+from .hooks import Hooks, muted
 from .internals import Tensor
+from .journal import Later
 from .measuring import set_norm
 from .notes import Library, Mark, Node, Seen
 from .pairing import Pairing
-from .scribe import Scribe, Written
+from .rollback import Rollback
+from .scribe import Scribe
 from .sites import Locator
 from .variables import Store, Stores
+from .watcher import Watcher
 
 
 class Deriving(NamedTuple):
     """The backward that is being run or built."""
 
     #: None between two ops, where gradients are added up.
-    forward: Node | Written | None
+    forward: Node | Later | None
     site: Site
     #: For a function that ran eagerly, the record of its forward call.
     frame: Any = None
@@ -53,7 +58,8 @@ class Stage:
         self.recorder = recorder
         self.hooks = Hooks(recorder, undo)
         self.aside = self.hooks.aside
-        self.scribe = Scribe(recorder)
+        self.rollback = Rollback(recorder)
+        self.scribe = Scribe(recorder, self.rollback)
         self.meter = self.scribe.meter
         self.stores = Stores(self.hooks)
         self.library = Library(self.hooks)
@@ -72,7 +78,14 @@ class Stage:
         self.changing: set[Store] = set()
         #: Names of functions that already have their blind spot.
         self.explained: set[str] = set()
+        self.watcher = Watcher(self) if recorder.light else None
+        #: The batch of a Keras step in a graph.
+        self.labelled: dict[str, Value] = {}
+        #: The function that is running: its named arguments, and the frame that called it.
+        self.running: tuple[Callable[[], dict[str, Tensor]], FrameType | None] | None = None
         self._known: dict[int, _Known] = {}
+        if recorder.stopping:
+            recorder.on_stop.append(self._rescue)
         undo.callback(self._known.clear)
         undo.callback(self.pairing.clear)
         undo.enter_context(internals.hidden_from_op_tracebacks(os.path.dirname(__file__)))
@@ -87,6 +100,47 @@ class Stage:
         if not internals.executing_eagerly():
             self.library.open(internals.default_graph()).steps.append(mark)
             return
+        if self.watcher:
+            self.watcher.reach(mark)
+        else:
+            self.act(mark)
+
+    def later(self, act: Callable[..., object], *arguments: Any, idle: Any = None) -> None:
+        """Record something: at once, or under a watch if the step is replayed; see `Journal`."""
+        if self.watcher and not self.watcher.replaying:
+            self.watcher.journal.add(act, arguments, self.deriving, idle)
+        else:
+            act(*arguments)
+
+    def begin_step(self, in_graph: bool = False, commits: bool = True) -> None:
+        """A training step may begin here, where the one before can no longer fail."""
+        if self.recorder.stopping and not self.scribe.replica and not self.rollback.halted:
+            if self.watcher:
+                self.watcher.begin_step(in_graph)
+            if commits:
+                self.rollback.begin_step()
+            self.labelled = {}
+
+    def raise_if_stopped(self) -> None:
+        if self.rollback.halted and self.recorder.in_users_thread:
+            self.finish_stop()
+        self.recorder.raise_if_stopped()
+
+    def finish_stop(self) -> None:
+        if self.rollback.halted:
+            with self.aside:
+                self.rollback.resume()
+                self.scribe.call, self.scribe.gradient_pending = None, False
+                if self.watcher:
+                    self.watcher.forget()
+
+    def close(self) -> None:
+        """The last step's writes are judged while the hooks are still there."""
+        if self.watcher:
+            self.watcher.close()
+        self.finish_stop()
+
+    def act(self, mark: Mark) -> None:
         tracing = self.recorder.tracing
         values = [self.value(tensor) if tracing else None for tensor in mark.tensors]
         for gradient in mark.gradients if tracing else ():
@@ -135,14 +189,28 @@ class Stage:
 
     def read(self, store: Store | None) -> Value | None:
         """Measure what a variable holds now."""
-        variable = store and store.source()
-        handle = None if variable is None else internals.handle_of(variable)
-        if type(handle) is not internals.EagerTensor:
+        content = store and self.earlier(store)
+        content = read_untaped(store) if store and content is None else content
+        return None if content is None else self.meter.measure(content)
+
+    def earlier(self, store: Store) -> Tensor | None:
+        """In a replay, what a variable held at this point of the step, if it has changed since."""
+        if not (self.watcher and self.watcher.replaying):
             return None
-        try:
-            return self.meter.measure(read_untaped(handle, variable))
-        except tf.errors.OpError:  # it has no value yet
+        return self.watcher.contents.get(store, self.rollback.priors.get(store))
+
+    def _rescue(self) -> Rescue | None:
+        """The variables are put back now, and again before the stop is raised."""
+        latest = self.scribe.segment_number
+        if latest is None or self.recorder.segment_number > latest + 1:
             return None
+        self.rollback.halted = True
+        arguments, frame = self.running or (dict, sys._getframe())
+        with muted, internals.detached_eager_mode(), internals.not_taping():
+            inputs = batch.batch_of(self.recorder.trace, self.labelled, arguments(), frame)
+        if self.running is None:
+            self.rollback.restore()
+        return Rescue(inputs, batch.to_array, self.rollback.shortfall())
 
     def _of_slices(self, slices: Any) -> Value | None:
         rows, indices = self.value(slices.values), self.value(slices.indices)
@@ -155,9 +223,15 @@ class Stage:
             del self._known[key]
 
 
-def read_untaped(handle: Tensor, variable: Any) -> Tensor:
-    with internals.not_taping():
-        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=internals.stored_dtype(variable))
+def read_untaped(store: Store) -> Tensor | None:
+    if (handle := store.handle) is None:
+        return None
+    try:
+        with internals.not_taping():
+            dtype = internals.stored_dtype(store.source())
+            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+    except tf.errors.OpError:  # it has no value yet
+        return None
 
 
 def any_taped(tensors: Sequence[Any]) -> bool:

@@ -18,7 +18,7 @@ from ...trace import Array
 from . import internals
 from .drafts import Draft
 from .internals import Tensor
-from .plan import Chunk, Enter, Read
+from .plan import Chunk, Enter
 from .replay import Arrival
 
 #: In words. Records that start beyond the capacity all land in the margin behind it.
@@ -112,7 +112,7 @@ class Reader:
     def _tensors(self, chunk: Chunk, at: int) -> list[Array]:
         arrays = []
         for fetch in chunk.fetches.values():
-            dtype = tf.as_dtype(fetch.dtype) if isinstance(fetch, Read) else fetch.dtype
+            dtype = fetch.dtype
             length, rank = self._words[at : at + 2].tolist()
             shape = self._words[at + 2 : (at := at + 2 + rank)].tolist()
             stored = np.dtype((dtype if dtype.is_complex else _carrier(dtype)).as_numpy_dtype)

@@ -14,6 +14,7 @@ from ...trace import Value
 from . import internals
 from .data import is_literal, name_of_source
 from .internals import Graph, Operation, Tensor
+from .journal import resolved
 from .notes import Definition, Node
 from .replay import replay_without_numbers
 from .scribe import Written
@@ -60,7 +61,8 @@ class Tracing:
             node = Node(op, stage.site(), scope, list(op.outputs), in_update=stage.updating)
         else:
             forward = deriving.forward
-            origin = forward.op if isinstance(forward, Written) else forward
+            origin = resolved(forward)
+            origin = origin.op if isinstance(origin, Written) else origin
             site, scope = (origin.site, origin.scope) if origin else (deriving.site, "")
             node = Node(op, site, scope, list(op.outputs), in_backward=True, forward=forward)
         node.taped = notes.open_tapes > 0 and internals.is_taped(list(op.inputs))

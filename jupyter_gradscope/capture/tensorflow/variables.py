@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+
+import tensorflow as tf
 
 from ...source import name_of
 from ...source.scopes import frames_from, users_variables
@@ -41,6 +43,42 @@ class Store:
     #: The segment that wrote `content`, if it was written rather than read.
     written_in: int | None = None
     announced: bool = False
+
+    @property
+    def handle(self) -> Tensor | None:
+        """None once the variable is gone, and for one that lives in a `Session`."""
+        variable = self.source()
+        handle = None if variable is None else internals.handle_of(variable)
+        return handle if type(handle) is internals.EagerTensor else None
+
+    def outline(self) -> Value | None:
+        """Its content without the numbers."""
+        variable = self.source()
+        if variable is None:
+            return None
+        shape = tuple([dim or 0 for dim in variable.shape or ()])
+        trainable = bool(self.variable and self.variable.trainable)
+        dtype = internals.stored_dtype(variable).name
+        return Value(shape, dtype, tracked=trainable, variable=self.variable)
+
+
+def read_contents(stores: Iterable[Store]) -> dict[Store, Tensor]:
+    """What these hold now, with one op for each device. Those without a value are left out."""
+    groups: dict[str, dict[Store, Tensor]] = {}
+    for store in stores:
+        if (handle := store.handle) is not None:
+            groups.setdefault(handle.device, {})[store] = handle
+    contents: dict[Store, Tensor] = {}
+    for group in groups.values():
+        dtypes = [internals.stored_dtype(store.source()) for store in group]
+        try:
+            with internals.not_taping():
+                tensors = internals.read_variables(list(group.values()), dtypes)
+            contents.update(zip(group, tensors, strict=True))
+        except tf.errors.OpError:
+            for store in group if len(group) > 1 else ():
+                contents.update(read_contents([store]))
+    return contents
 
 
 class Stores:
@@ -76,6 +114,10 @@ class Stores:
     def of(self, variable: Any) -> Store | None:
         first, *_ = map(self._store_of, internals.copies_of(variable))
         return first
+
+    def forget_contents(self) -> None:
+        for store in list(self._by_handle.values()):
+            store.content = None
 
     def about_to_change(self, store: Store) -> None:
         if not store.announced and (variable := store.source()) is not None:

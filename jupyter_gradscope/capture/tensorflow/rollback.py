@@ -1,0 +1,68 @@
+"""Keeps what each variable held when the step began, and puts it back at a stop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+from ...diagnose.wording import counted
+from ..recorder import Recorder
+from . import internals
+from .hooks import muted
+from .internals import Tensor
+from .variables import Store, read_contents
+
+
+class Rollback:
+    """A read shares the variable's buffer, so the copy is made only by the write that follows."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.priors: dict[Store, Tensor] = {}
+        #: Whether a write has spoiled a variable, and has not been examined yet.
+        self.suspect = False
+        #: From a stop's diagnosis until it is raised. What runs meanwhile is undone too.
+        self.halted = False
+        self._step = self._steps_done()
+        self._updates = recorder.trace.now.updates
+
+    def keep(self, stores: Iterable[Store]) -> None:
+        """Called before these are written."""
+        if new := [store for store in stores if store not in self.priors]:
+            self.priors.update(read_contents(new))
+
+    def begin_step(self) -> None:
+        """If a step has ended well, all that was written so far is here to stay."""
+        if (step := self._steps_done()) != self._step and not (self.suspect or self.halted):
+            self.priors.clear()
+            self._step = step
+            self._updates = self._recorder.trace.now.updates + self._recorder.updating
+
+    def shortfall(self) -> str:
+        undone = self._recorder.trace.latest.moment.updates - self._updates
+        if undone <= 0:
+            return ""
+        return (
+            f"The {counted(undone, 'healthy update')} before it could not be kept apart from the "
+            f"failing one, so the model is as it was before step {self._updates:,}."
+        )
+
+    def restore(self) -> None:
+        with muted, internals.detached_eager_mode():
+            for store, prior in self.priors.items():
+                store.content = None
+                if (handle := store.handle) is not None:
+                    tf.raw_ops.AssignVariableOp(resource=handle, value=prior)
+
+    def resume(self) -> None:
+        self.restore()
+        self.priors.clear()
+        self.suspect = self.halted = False
+        self._step, self._updates = self._steps_done(), self._recorder.trace.now.updates
+
+    def _steps_done(self) -> tuple[int, int]:
+        """Until the first update, each gradient call is a step."""
+        now = self._recorder.trace.now
+        updates = now.updates + self._recorder.updating
+        return updates, 0 if updates else now.rounds

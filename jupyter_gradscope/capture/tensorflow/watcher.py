@@ -1,0 +1,222 @@
+"""Judges a watch's gradient calls and updates by their norms, and replays those that fail."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...source import Site
+from ...trace import Change, Gradient, Pass, Update, Value
+from .gauges import Gauges
+from .internals import Tensor
+from .journal import Journal, Lost
+from .notes import Mark, Move, Seen
+from .variables import Store, read_contents
+
+if TYPE_CHECKING:
+    from .stage import Stage
+
+FORWARD_GONE = "its forward pass was not kept"
+#: Inside one function, gradient calls with no update between them may share a forward pass, as
+#: the rows of a Jacobian do. It is kept for this many of them.
+_MAX_SHARING_CALLS = 32
+
+
+class _Write(NamedTuple):
+    site: Site
+    before: Value
+    after: Value
+    size: float
+
+
+class Watcher:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._recorder, self._scribe = stage, stage.recorder, stage.scribe
+        self.journal = Journal()
+        #: While the journal is replayed: what variables held at that point. None is "as now".
+        self.contents: dict[Store, Tensor | None] = {}
+        self.replaying = False
+        #: Writes by the user or a layer since the last gradient call or update.
+        self._writes: dict[Store, _Write] = {}
+        self._unread: dict[Store, tuple[Site, Tensor, Tensor]] = {}
+        #: What the latest mark of an update's start read.
+        self._started: dict[Mark, list[Tensor | None]] = {}
+        self._scale: float | None = None
+        self._passes = 0
+        self._updated = False
+        stage.recorder.on_failure.append(self._on_failure)
+        stage.hooks.undo.callback(stage.recorder.on_failure.remove, self._on_failure)
+
+    def begin_step(self, in_graph: bool) -> None:
+        self.judge_writes()
+        shared = in_graph and not self._updated and self._passes < _MAX_SHARING_CALLS
+        if not (shared or self._stage.rollback.suspect):
+            self.journal.forget()
+            self.contents.clear()
+            self._scale, self._passes, self._updated = None, 0, False
+
+    def reach(self, mark: Mark) -> None:
+        """A mark in eager code."""
+        stage = self._stage
+        stores = [stage.stores.of_handle(handle) for handle in mark.reads]
+        read = read_contents(filter(None, stores))
+        contents = [read.get(store) if store else None for store in stores]
+        stage.later(self._act, mark, read, idle=None if mark.reads else ())
+        if mark.is_update and mark.since is None:
+            self._started = {mark: contents}
+        if mark.glance is None:
+            return
+        gauges = Gauges()
+        tensors = [stage.stores.of_handle(t) or gauges.add(t) for t in mark.tensors]
+        reads = [gauges.add(content) for content in contents]
+        priors = self._started.pop(mark.since, []) if mark.since else []
+        moves = [
+            (gauges.add(before), None if before is None else gauges.add(after, before))
+            for before, after in zip(priors, contents, strict=False)
+        ]
+        readings = list(zip(stores, reads, strict=True))
+        mark.glance(Seen.of_numbers(gauges.read(), tensors, readings, moves, recording=False))
+
+    def scaled(self, factor: Value | None) -> None:
+        self._scale = factor.high if factor else None
+
+    def end_pass(
+        self,
+        site: Site,
+        roots: Sequence[Value | None],
+        gradients: Sequence[tuple[Value | None, Value | None]],
+        final: bool,
+    ) -> None:
+        scribe, rollback = self._scribe, self._stage.rollback
+        scribe.withheld_pass = None
+        self.judge_writes()
+        if rollback.halted:
+            return
+        pairs = [Gradient(target, value) for target, value in gradients if target]
+        for target, value in pairs:
+            if value:  # a sparse gradient was measured by its rows
+                value.shape = target.shape
+        call = Pass(site, [*filter(None, roots)], [], pairs, self._scale, final, light=True)
+        call.replica = scribe.replica
+        if self._recorder.needs_detail(call) or rollback.suspect:
+            call.lost = self._replay()
+            full: Pass | None = scribe.withheld_pass
+            if full and not call.lost and (full.ops or not any(g for _, g in pairs)):
+                call = full
+            else:
+                call.lost = call.lost or FORWARD_GONE
+        self._passes += 1
+        self.journal.settle()
+        scribe.add_pass(call)
+
+    def update(self, update: Update) -> None:
+        self._scribe.withheld_update = None
+        self.judge_writes()
+        if not self._stage.rollback.halted:
+            self._add_update(update)
+
+    def wrote(self, store: Store, site: Site, before: Tensor, after: Tensor) -> None:
+        """In eager code. The tensors are measured together, at the next gradient call."""
+        site, before, _ = self._unread.get(store, (site, before, after))
+        self._unread[store] = site, before, after
+
+    def moved(self, store: Store, site: Site, after: Value, move: Move) -> None:
+        earlier = self._writes.get(store)
+        site, before = (earlier.site, earlier.before) if earlier else (site, move.before)
+        self._writes[store] = _Write(site, before, after, move.size)
+
+    @property
+    def spoiled(self) -> bool:
+        return any(w.before.finite and not w.after.finite for w in self._writes.values())
+
+    def judge_writes(self) -> None:
+        """Those to parameters, after a gradient call, are a hand-written update."""
+        if self._unread:
+            self._read_writes()
+        if not self._writes:
+            return
+        spoiled, writes, self._writes = self.spoiled, self._writes, {}
+        changes = {
+            Change(variable, write.before, None, write.after, size=write.size): write.site
+            for store, write in writes.items()
+            if (variable := store.variable) and variable.trainable
+        }
+        if spoiled:
+            self._replay()
+        if changes and self._scribe.gradient_pending:
+            light = Update(next(iter(changes.values())), list(changes))
+            full = self._scribe.withheld_writes if spoiled else None
+            self._finish_update(full or light)
+        self._stage.rollback.suspect |= spoiled
+
+    def close(self) -> None:
+        with self._stage.aside:
+            if self._recorder.live and not self._stage.rollback.halted:
+                self.judge_writes()
+        self.forget()
+
+    def forget(self) -> None:
+        self.journal.clear()
+        for kept in (self.contents, self._writes, self._unread, self._started):
+            kept.clear()
+        self._scribe.withheld_pass = self._scribe.withheld_update = None
+        self._scribe.withheld_writes = None
+
+    def _read_writes(self) -> None:
+        unread, self._unread, gauges = self._unread, {}, Gauges()
+        readings = [
+            (gauges.add(before), gauges.add(after), gauges.add(after, before))
+            for _, before, after in unread.values()
+        ]
+        numbers = gauges.read()
+        for (store, (site, _, _)), (old, new, step) in zip(unread.items(), readings, strict=True):
+            if old and new and step:
+                move = Move(old.value(numbers), step.number(numbers))
+                self.moved(store, site, new.value(numbers), move)
+
+    def _add_update(self, update: Update) -> None:
+        if any(map(_is_spoiled, update.changes)) and not self._replay():
+            full: Update | None = self._scribe.withheld_update
+            update = full or update
+        self._finish_update(update)
+
+    def _finish_update(self, update: Update) -> None:
+        self._updated = True
+        self.journal.settle()
+        self._scribe.add_update(update)
+
+    def _act(self, mark: Mark, contents: dict[Store, Tensor]) -> None:
+        self.contents.update(contents)
+        self._stage.act(mark)
+
+    def _on_failure(self) -> None:
+        with self._stage.aside:
+            self.judge_writes()
+            self._replay()
+
+    def _replay(self) -> str:
+        """Record all that was put off, but for its gradient calls and updates; else say why not."""
+        stage, scribe = self._stage, self._scribe
+        outer = stage.deriving, stage.updating, scribe.replica
+        stage.updating, self.replaying, scribe.withholding = False, True, True
+        try:
+            if entries := self.journal.take():
+                scribe.withheld_writes = None
+                stage.stores.forget_contents()
+            for entry in entries:
+                stage.deriving = entry.deriving
+                entry.act(*entry.arguments)
+        except Lost as lost:
+            return str(lost)
+        finally:
+            stage.deriving, stage.updating = outer[:2]
+            scribe.switch_to(outer[2])
+            self.replaying = scribe.withholding = False
+        return ""
+
+
+def _is_spoiled(change: Change) -> bool:
+    values = change.after, *change.state.values()
+    was_finite = change.before is None or change.before.finite
+    return was_finite and not math.isfinite(sum(value.largest for value in values if value))
