@@ -62,9 +62,8 @@ def _inputs(ops: list[Op], named: list[tuple[str, Any]]) -> Iterator[tuple[str |
     modelled: set[Value] = set()
     seen: set[Value] = set()
     for op in ops:
-        if not any(value.variable or value in modelled for value in op.inputs):
-            if not any(value.tracked for value in op.inputs):
-                continue
+        if not any(value.variable or value.tracked or value in modelled for value in op.inputs):
+            continue
         modelled.update(op.outputs)
         pending = [value for value in reversed(op.inputs) if value not in modelled]
         while pending:

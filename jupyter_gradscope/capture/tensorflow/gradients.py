@@ -71,7 +71,8 @@ class Gradients:
             stage.raise_if_stopped()
         original(tape)
         if stage.watcher:
-            stage.watcher.journal.open_tape(internals.tape_behind(tape))
+            with stage.aside:
+                stage.watcher.journal.open_tape(tape)
 
     def _mark_beginning(self) -> None:
         stage = self._stage

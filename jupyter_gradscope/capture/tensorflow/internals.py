@@ -99,7 +99,6 @@ op_definition: Callable[[str], Any] = op_def_registry.get
 is_taped: Callable[[Sequence[Tensor]], bool] = record.should_record_backprop
 not_taping = record.stop_recording
 any_tape_is_open: Callable[[], bool] = record.could_possibly_record
-read_variables = gen_resource_variable_ops._read_variables_op
 is_saving: Callable[[], bool] = save_context.in_save_context
 add_op_callback = op_callbacks.add_op_callback
 remove_op_callback = op_callbacks.remove_op_callback
@@ -405,6 +404,13 @@ def can_nest_calls() -> bool:
     """A sink takes up one of the threads that run graphs, so it needs another to run one itself."""
     threads = context.context().inter_op_parallelism_threads
     return (threads or int(os.environ.get("TF_NUM_INTEROP_THREADS", 0)) or os.cpu_count()) != 1
+
+
+def read_variables(handles: list[Tensor], types: Sequence[Any]) -> list[Tensor]:
+    """With one op, of which no tape hears. Each tensor shares its variable's buffer."""
+    attrs = "N", len(handles), "dtypes", [dtype.as_datatype_enum for dtype in types]
+    run = execute.quick_execute
+    return list(run(b"_ReadVariablesOp", len(handles), handles, attrs, context.context()))
 
 
 def new_handle(content: Tensor, device: str) -> Tensor:

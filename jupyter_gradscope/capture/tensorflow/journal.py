@@ -53,7 +53,7 @@ class Journal:
         #: Where the latest gradient call or update ended.
         self._settled = 0
         #: The eager tapes that may still be asked for a gradient, with what each needs kept.
-        self._tapes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._tapes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._opened = 0
         self._overflowed = False
 
@@ -82,15 +82,17 @@ class Journal:
 
     def open_tape(self, tape: Any) -> None:
         if tape not in self._tapes:
-            self._tapes[tape] = max(self._settled, self._opened)
+            self._tapes[tape] = max(self._settled, self._opened), id(internals.tape_behind(tape))
             self._opened = self._serial
 
-    def close_tape(self, tape: Any) -> None:
-        self._tapes.pop(tape, None)
+    def close_tape(self, behind: Any) -> None:
+        for tape in [tape for tape, (_, key) in self._tapes.items() if key == id(behind)]:
+            del self._tapes[tape]
 
     def forget(self) -> None:
         """A step begins: drop what no gradient call can ask about any more."""
-        start = min(self._tapes.values(), default=max(self._settled, self._opened))
+        starts = (start for start, _ in self._tapes.values())
+        start = min(starts, default=max(self._settled, self._opened))
         if self._entries and self._entries[0].serial < start:
             self._entries = [entry for entry in self._entries if entry.serial >= start]
             self._idle = sum(entry.idle for entry in self._entries)

@@ -72,8 +72,7 @@ def read_contents(stores: Iterable[Store]) -> dict[Store, Tensor]:
     for group in groups.values():
         dtypes = [internals.stored_dtype(store.source()) for store in group]
         try:
-            with internals.not_taping():
-                tensors = internals.read_variables(list(group.values()), dtypes)
+            tensors = internals.read_variables(list(group.values()), dtypes)
             contents.update(zip(group, tensors, strict=True))
         except tf.errors.OpError:
             for store in group if len(group) > 1 else ():
