@@ -39,7 +39,7 @@ def network(api, **options):
     layers = api.layers
     # tf_keras's dropout draws from a stream that each copy of a function starts afresh.
     dropout = [layers.Dropout(0.2)] if api is keras else []
-    stack = [layers.Dense(4), layers.BatchNormalization(), *dropout, layers.Dense(1)]
+    stack = [layers.Dense(4, use_bias=False), layers.BatchNormalization(), *dropout, layers.Dense(1)]
     model = api.Sequential([api.Input((3,)), *stack])
     model.compile(api.optimizers.Adam(0.05), root_loss, **options)
     return model
@@ -228,6 +228,7 @@ def test_the_history_holds_every_step(loop, by_hand):
     assert report.ok and not report.blind_spots
     assert_same(line.state, reference.state)
     [loss], history = report.history.loss.values(), report.history
+    assert list(history.gradient_norm) == ["slope"]
     assert loss.steps == history.gradient_norm["slope"].steps == tuple(range(8))
     assert loss.values == pytest.approx(losses, rel=1e-4)
     assert history.update_size["slope"].values == pytest.approx(sizes, rel=1e-3)

@@ -251,8 +251,8 @@ class Functions:
         else:
             idle = None if run.frame.in_step else outputs
             stage.later(self._remember, outputs, run.outputs or (), stage.changing, idle=idle)
-        if stage.watcher and stage.watcher.spoiled and not stage.rollback.halted:
-            stage.watcher.judge_writes()
+        if stage.watcher:
+            stage.watcher.end_call(wrote=any(store.variable for store in stage.changing))
         return run.frame
 
     def _remember(

@@ -76,9 +76,13 @@ class Journal:
         self._entries.append(Entry(act, arguments, deriving, size, self._serial))
         self._serial += 1
 
-    def settle(self) -> None:
-        """A gradient call or an update has been judged."""
-        self._settled = self._serial
+    @property
+    def position(self) -> int:
+        return self._serial
+
+    def settle(self, position: int | None = None) -> None:
+        """A gradient call or an update has been judged, which ended here or at `position`."""
+        self._settled = self._serial if position is None else position
 
     def open_tape(self, tape: Any) -> None:
         if tape not in self._tapes:

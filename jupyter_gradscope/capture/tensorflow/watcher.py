@@ -42,6 +42,8 @@ class Watcher:
         self._unread: dict[Store, tuple[Site, Tensor, Tensor]] = {}
         #: What the latest mark of an update's start read.
         self._started: dict[Mark, list[Tensor | None]] = {}
+        #: Where the journal stood after the latest of those writes that eager code made or called.
+        self._written_at: int | None = None
         self._scale: float | None = None
         self._passes = 0
         self._updated = False
@@ -120,6 +122,15 @@ class Watcher:
         """In eager code. The tensors are measured together, at the next gradient call."""
         site, before, _ = self._unread.get(store, (site, before, after))
         self._unread[store] = site, before, after
+        if store.variable and store.variable.trainable:
+            self._written_at = self.journal.position
+
+    def end_call(self, wrote: bool) -> None:
+        """A function has returned to eager code."""
+        if wrote and self._writes:
+            self._written_at = self.journal.position
+        if self._spoiled and not self._stage.rollback.halted:
+            self.judge_writes()
 
     def moved(self, store: Store, site: Site, after: Value, move: Move) -> None:
         earlier = self._writes.get(store)
@@ -127,7 +138,7 @@ class Watcher:
         self._writes[store] = _Write(site, before, after, move.size)
 
     @property
-    def spoiled(self) -> bool:
+    def _spoiled(self) -> bool:
         return any(w.before.finite and not w.after.finite for w in self._writes.values())
 
     def judge_writes(self) -> None:
@@ -136,7 +147,7 @@ class Watcher:
             self._read_writes()
         if not self._writes:
             return
-        spoiled, writes, self._writes = self.spoiled, self._writes, {}
+        spoiled, writes, self._writes = self._spoiled, self._writes, {}
         changes = {
             Change(variable, write.before, None, write.after, size=write.size): write.site
             for store, write in writes.items()
@@ -147,7 +158,8 @@ class Watcher:
         if changes and self._scribe.gradient_pending:
             light = Update(next(iter(changes.values())), list(changes))
             full = self._scribe.withheld_writes if spoiled else None
-            self._finish_update(full or light)
+            self._finish_update(full or light, self._written_at)
+        self._written_at = None
         self._stage.rollback.suspect |= spoiled
 
     def close(self) -> None:
@@ -181,9 +193,9 @@ class Watcher:
             update = full or update
         self._finish_update(update)
 
-    def _finish_update(self, update: Update) -> None:
+    def _finish_update(self, update: Update, position: int | None = None) -> None:
         self._updated = True
-        self.journal.settle()
+        self.journal.settle(position)
         self._scribe.add_update(update)
 
     def _act(self, mark: Mark, contents: dict[Store, Tensor]) -> None:
