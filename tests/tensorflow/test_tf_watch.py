@@ -39,7 +39,12 @@ def network(api, **options):
     layers = api.layers
     # tf_keras's dropout draws from a stream that each copy of a function starts afresh.
     dropout = [layers.Dropout(0.2)] if api is keras else []
-    stack = [layers.Dense(4, use_bias=False), layers.BatchNormalization(), *dropout, layers.Dense(1)]
+    stack = [
+        layers.Dense(4, use_bias=False),
+        layers.BatchNormalization(),
+        *dropout,
+        layers.Dense(1),
+    ]
     model = api.Sequential([api.Input((3,)), *stack])
     model.compile(api.optimizers.Adam(0.05), root_loss, **options)
     return model
@@ -382,3 +387,19 @@ def test_a_watch_keeps_no_more_after_many_steps_than_after_a_few(loop):
             LOOPS[loop](line, batches(TARGETS).repeat(repeats))
             counts.append(alive())
     assert counts[1] <= counts[0] + 10
+
+
+@either_guard
+def test_a_sessions_variables_are_put_back(guard):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        with pytest.raises(GradientError) as raised, guard():
+            target, weights = v1.placeholder(tf.float32, [1], "target"), v1.Variable([1.0])
+            train = v1.train.MomentumOptimizer(0.1, 0.9).minimize(root_loss(target, weights))
+            session.run(v1.global_variables_initializer())
+            for y in (1.0, 0.0):
+                before = session.run(v1.global_variables())
+                session.run(train, {target: [y]})
+        assert_same(session.run(v1.global_variables()), before)
+    assert_blames_the_root(raised.value.report, step=1)
+    assert {name: y.numpy() for name, y in raised.value.report.batch.items()} == {"target": 0}

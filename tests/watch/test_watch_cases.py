@@ -26,8 +26,22 @@ def torch_state(things):
         yield from (tensor.detach().double().numpy().copy() for tensor in leaves)
 
 
+def tensorflow_state(things):
+    import tensorflow as tf
+
+    for thing in things if tf.executing_eagerly() else ():
+        if isinstance(thing, tf.keras.Model):
+            optimizer = getattr(thing, "optimizer", None)
+            variables = [*thing.variables, *(optimizer.variables if optimizer else ())]
+        elif isinstance(thing, tf.keras.optimizers.Optimizer):
+            variables = thing.variables
+        else:
+            variables = [thing] if isinstance(thing, tf.Variable) else []
+        yield from (variable.numpy() for variable in variables)
+
+
 #: For each framework: the weights, buffers and optimizer state among the cells' variables.
-STATE = {"torch": torch_state}
+STATE = {"torch": torch_state, "tensorflow": tensorflow_state}
 
 
 def cases(*kinds):

@@ -38,6 +38,7 @@ class Deferring(Replay):
         #: The second run of the function whose light copy is being played.
         self.rerun: Rerun | None = None
         self._numbers: list[float] = []
+        self._updates: list[Glimpse] = []
         self._at_once: dict[type, Callable[[Frame, Any], None]] = {
             Begin: self._begin,
             Keep: self._keep,
@@ -64,6 +65,7 @@ class Deferring(Replay):
 
     def _play_steps(self, frame: Frame, chunk: Chunk, steps: Sequence[Step]) -> None:
         plan = frame.plan
+        self._updates = chunk.updates
         if chunk.gauges:
             self._numbers = np.asarray(frame.raw.pop(id(chunk.gauges))).tolist()
         for at_once, run in itertools.groupby(steps, lambda step: type(step) in self._at_once):
@@ -126,6 +128,9 @@ class Deferring(Replay):
         seen = Seen.of_numbers(self._numbers, tensors, reads, step.moves, frame.plan.recording)
         if self.rerun and (step.mark.is_pass or step.mark.is_update):
             self.rerun.put_off_next(seen.values)
+        if step.mark.is_update:
+            later = (chunk for chunk, _ in self.arrivals if chunk and chunk.updates)
+            self._stage.recorder.lagging = step is not self._updates[-1] or any(later)
         assert step.mark.glance
         step.mark.glance(seen)
 

@@ -90,9 +90,10 @@ class WatchingPlanner(StoppingPlanner):
 
     def _node(self, node: Node) -> None:
         super()._node(node)
-        if node.in_update or node.op in self._entered:
-            return
-        for handle in self._written(node.op):
+        written = [] if node.op in self._entered else self._written(node.op)
+        if written and self._plan.differentiates:
+            self._plan.chunks[-1].waits_for.append(node.op)
+        for handle in () if node.in_update else written:
             before = self._place_read(handle, self._position - 1)
             after = self._place_read(handle, self._position)
             if self._may_be_model(handle) and (old := self._gauge(before)):

@@ -40,6 +40,7 @@ from tensorflow.python.framework import (
     op_def_registry,
     ops,
     tensor_shape,
+    tensor_util,
 )
 from tensorflow.python.ops import (
     gen_resource_variable_ops,
@@ -218,6 +219,12 @@ def handle_of(variable: Any) -> Tensor:
     return variable._ref() if hasattr(variable, "_ref") else variable.handle
 
 
+def unwatched_handle(variable: Any) -> Tensor:
+    """A check that saw the handle being asked for would count the variable among the cell's."""
+    handle = vars(variable).get("_handle")
+    return variable.handle if handle is None else handle
+
+
 def is_variable_itself(variable: Any) -> bool:
     """False while it is being built, and for the stand-in that a write returns."""
     is_result = isinstance(variable, resource_variable_ops._UnreadVariable)
@@ -357,6 +364,24 @@ def detached_eager_mode() -> Iterator[None]:
     finally:
         if stream is not None:
             own._rng = stream
+
+
+def constant_of(tensor: Tensor) -> Any:
+    """The numbers of a `Const` op. Asking `get_static_value` would forbid feeding it."""
+    return tensor_util.MakeNdarray(tensor.op.get_attr("value"))
+
+
+def feed_initializer(run: Callable[..., Any], variable: Any, content: Any) -> None:
+    """Write to a `Session`'s variable with no new op, as its graph may be finalized."""
+    initializer = variable.initializer
+    value, forbidden = initializer.inputs[1], initializer.graph._unfeedable_tensors
+    was_forbidden = value in forbidden
+    forbidden.discard(value)
+    try:
+        run(initializer, {value: content})
+    finally:
+        if was_forbidden:
+            forbidden.add(value)
 
 
 def is_stateful(op: Operation) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -201,7 +202,7 @@ Step = (Compute | Load | Assign | Overwrite | Enter | Fallback | ListOp | Pull |
 Fetch = Tensor | Read | Gauges
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Chunk:
     """Steps whose tensors arrive together. Only the last one can be an `Enter`."""
 
@@ -211,6 +212,12 @@ class Chunk:
     #: An op that must wait until these have left, since it runs other chunks or may raise.
     holds_back: Operation | None = None
     gauges: Gauges | None = None
+    #: Writes that must be over before these leave, so that a watch finds the step complete.
+    waits_for: list[Operation] = field(default_factory=list)
+
+    @functools.cached_property
+    def updates(self) -> list[Glimpse]:
+        return [step for step in self.steps if type(step) is Glimpse and step.mark.is_update]
 
 
 @dataclass(eq=False)
@@ -239,6 +246,8 @@ class Plan:
     trains_in_loop: bool = False
     #: Whether it sends out the old contents of the variables that it writes.
     keeps: bool = False
+    #: The keys of the variables that it writes.
+    written: list[int] = field(default_factory=list)
     #: Whether it sends out a watch's norms and nothing else.
     light: bool = False
     #: The instrumented function, once there is one. It lives as long as the plan.

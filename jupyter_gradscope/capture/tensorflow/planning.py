@@ -113,6 +113,7 @@ class Planner:
         self._order = {op: position for position, op in enumerate(definition.ops)}
         self._position = -1
         self._writers = self._find_writers()
+        plan.written = list(self._writers)
         self._captures = {id(outer): inner for outer, inner in getattr(plan.graph, "captures", ())}
         plan.chunks.append(Chunk())
 
@@ -388,7 +389,7 @@ class Planner:
         return ref
 
     def _constant(self, tensor: Tensor) -> None:
-        value = self._stage.meter.measure_constant(tf.get_static_value(tensor))
+        value = self._stage.meter.measure_constant(internals.constant_of(tensor))
         node = self._stage.library.node(tensor.op)
         if value is not None:
             value.literal, value.name = (node.literal, node.name) if node else (False, None)

@@ -93,6 +93,8 @@ class Rewriter:
             tensors = [_fetched(draft, fetch) for fetch in chunk.fetches.values()]
             if plan.route is Route.SINKS:
                 previous = self._add_sink(draft, tensors, previous, sinks, _one_arrival(chunk))
+                writes = [f"^{draft.node_of(op).name}" for op in chunk.waits_for]
+                draft.proto.node_def[-1].input.extend(writes)
                 if chunk.holds_back is not None:
                     draft.node_of(chunk.holds_back).input.append(f"^{previous}")
             elif plan.route is Route.RESULTS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -47,12 +48,21 @@ class Sessions:
             if plan is not None:
                 tensors, early, late = self._fetches(plan)
                 found = _attempt(original, session, early)
+                written = self._written(plan) if stage.recorder.stopping else {}
+                priors = _attempt(original, session, written)
         if plan is None or not stage.recorder.live:
             return original(session, fetches, feed_dict, *args, **named)
         with muted:
             result, fetched = original(session, (fetches, tensors), feed_dict, *args, **named)
         with stage.aside:
+            stage.begin_step()
+            stage.running = functools.partial(_named_feeds, plan, feeds), sys._getframe()
             self._play(plan, {**found, **fetched, **_attempt(original, session, late)}, feeds)
+            for key, prior in priors.items() if stage.rollback.halted else ():
+                internals.feed_initializer(
+                    functools.partial(original, session), written[key], prior
+                )
+        stage.running = None
         stage.raise_if_stopped()
         return result
 
@@ -86,6 +96,10 @@ class Sessions:
         found: Plan = notes.derived[key]
         return found if found.matters else None
 
+    def _written(self, plan: Plan) -> dict[int, Any]:
+        stores = {key: self._stage.stores.by_id(key) for key in plan.written}
+        return {key: store.source() for key, store in stores.items() if store}
+
     def _fetches(self, plan: Plan) -> tuple[dict[int, Any], dict[int, Any], dict[int, Any]]:
         """What to fetch with the user's run, and the variables to read before and after it."""
         tensors: dict[int, Any] = {}
@@ -118,6 +132,11 @@ class Sessions:
         replay = Replay(self._stage, name_feed)
         replay.arrivals += ((c, [found.get(key) for key in c.fetches]) for c in plan.chunks)
         finish(replay.play(Frame(plan, None, None), []))
+
+
+def _named_feeds(plan: Plan, feeds: Mapping[int, Any]) -> dict[str, Tensor]:
+    fed = ((plan.data[key], given) for key, given in feeds.items() if key in plan.data)
+    return {tensor.op.name: tf.constant(given, tensor.dtype) for tensor, given in fed}
 
 
 def _attempt(run: Callable[..., Any], session: Any, variables: dict[int, Any]) -> dict[int, Any]:

@@ -43,7 +43,8 @@ class _Content:
         # A raw read, so that no tape starts to watch the variable and no graph gets an op.
         with tf.init_scope():
             dtype = getattr(owner, "true_dtype", owner.dtype)
-            return np.asarray(tf.raw_ops.ReadVariableOp(resource=owner.handle, dtype=dtype).numpy())
+            handle = internals.unwatched_handle(owner)
+            return np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy())
 
     def load(self, owner: Any, saved: Any) -> None:
         owner.assign(saved)

@@ -78,7 +78,7 @@ class Tracing:
             if node is not None and not node.in_backward:
                 value = Value((), tensor.dtype.name)
                 if value.floating and not isinstance(source, int | float):
-                    array = np.abs(tf.get_static_value(tensor).astype(np.complex128))
+                    array = np.abs(internals.constant_of(tensor).astype(np.complex128))
                     value.low = value.high = float(array.max(initial=0))
                 node.literal = is_literal(source, value)
                 node.name = None if value.finite else name_of_source(source, sys._getframe())
