@@ -10,10 +10,8 @@ from torch import Tensor
 
 from . import internals, measure
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 
-
-class _Part(NamedTuple):
+class Part(NamedTuple):
     positions: Sequence[int]
     numbers: Tensor
 
@@ -23,22 +21,25 @@ class Pending:
 
     __slots__ = ("numbers", "parts")
 
-    def __init__(self, count: int, parts: list[_Part]) -> None:
+    def __init__(self, count: int, parts: list[Part]) -> None:
         self.numbers = [0.0] * count
         self.parts = parts
 
 
 def norms_of(tensors: Sequence[Tensor]) -> Pending:
     """Of floating tensors. A norm is NaN if an element is, and inf also where squares overflow."""
-    parts: list[_Part] = []
+    parts: list[Part] = []
     if not tensors:
         return Pending(0, parts)
-    with torch.no_grad(), internals.no_autocast():
-        own = (t if type(t) in _PLAIN else internals.shard_of(t) for t in tensors)
-        dense = [t if t.layout is torch.strided else measure.stored(t.detach()) for t in own]
+    dense = [t if _is_ready(t) else measure.stored(internals.shard_of(t).detach()) for t in tensors]
+    with internals.no_autocast():
         for group, positions in internals.by_device_and_dtype(dense):
-            parts.append(_Part(positions, torch.stack(internals.norms(group))))
+            parts.append(Part(positions, torch.stack(internals.norms(group))))
     return Pending(len(tensors), parts)
+
+
+def _is_ready(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.requires_grad and tensor.layout is torch.strided
 
 
 def norm_of(tensor: Tensor) -> Tensor:
@@ -49,19 +50,20 @@ def norm_of(tensor: Tensor) -> Tensor:
 
 def numbers_of(tensors: Sequence[Tensor]) -> Pending:
     """Of real tensors with one element each."""
-    parts = [_Part((n,), tensor.detach().reshape(1)) for n, tensor in enumerate(tensors)]
+    parts = [Part((n,), tensor.detach().view(1)) for n, tensor in enumerate(tensors)]
     return Pending(len(tensors), parts)
 
 
 def read(*pending: Pending) -> None:
-    by_device: dict[torch.device, list[tuple[Pending, _Part]]] = {}
+    by_device: dict[torch.device, list[tuple[Pending, Part]]] = {}
     for each in pending:
         for part in each.parts:
             by_device.setdefault(part.numbers.device, []).append((each, part))
         each.parts = []
     for parts in by_device.values():
+        vectors = [part.numbers for _, part in parts]
         with internals.no_autocast():
-            numbers = iter(torch.cat([part.numbers for _, part in parts]).tolist())
+            numbers = iter((torch.cat(vectors) if vectors[1:] else vectors[0]).tolist())
         for each, part in parts:
             for position, number in zip(part.positions, numbers, strict=False):
                 each.numbers[position] = number

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ....source import Site
 from ....source.scopes import users_variables
 from ...recorder import Recorder
 from ...rescue import Rescue
@@ -73,10 +72,10 @@ class Survival:
         self._unsaved |= not self.journal.save_optimizer(optimizer)
         return False
 
-    def before_pass(self, site: Site, final: bool) -> None:
+    def before_pass(self, final: bool) -> None:
         self._updated = False
         if final:
-            self.inputs.end_round(site)
+            self.inputs.end_round()
 
     def after_healthy_pass(self, final: bool) -> None:
         """In a run without updates, each final gradient call ends a step."""

@@ -32,6 +32,8 @@ class GuardedMode(ForwardMode):
         self.survival = Survival(recorder, variables)
         #: Whether there is a gradient that no update has used yet.
         self._gradient_waits = False
+        #: Of the running call, in the order in which the user wrote them.
+        self._args: Sequence[Any] = ()
 
     def watch(self, undo: ExitStack) -> None:
         """After the backward hooks, so that these run around them."""
@@ -49,6 +51,7 @@ class GuardedMode(ForwardMode):
         caller: FrameType,
     ) -> Started | None:
         started = super().start(kind, function, args, kwargs, caller)
+        self._args = args if started else ()
         if started and started.targets and kind.name != "identity":
             with self._recorder.guard, internals.unobserved():
                 for target in started.targets:
@@ -63,7 +66,8 @@ class GuardedMode(ForwardMode):
             if was_updating and not recorder.updating:
                 self.after_healthy_update()
             if not self.scope and isinstance(result, Tensor) and result.grad_fn is not None:
-                self.survival.inputs.note_operands(started.operands)
+                self.survival.inputs.note_operands(self._args, started.op.site)
+        self._args = ()
 
     def after_healthy_update(self) -> None:
         self._gradient_waits = False
@@ -85,7 +89,8 @@ class GuardedMode(ForwardMode):
                     self._recorder.end_segment()
                     if not self._recorder.stopped:
                         self.after_healthy_update()
-                self.survival.inputs.note_call(module, args, kwargs)
+                site = self._recorder.sites.of(sys._getframe())
+                self.survival.inputs.note_call(module, args, kwargs, site)
                 self.survival.journal.save_buffers(module)
         yield
 
@@ -96,7 +101,7 @@ class GuardedMode(ForwardMode):
             yield
             return
         self._gradient_waits = True
-        self.survival.before_pass(self._recorder.sites.of(sys._getframe()), final=not keep_graph)
+        self.survival.before_pass(final=not keep_graph)
         yield
         self.survival.after_healthy_pass(final=not keep_graph)
 

@@ -12,6 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from ....source import Site
 from ....source.scopes import users_variables
 from ...imports import when_imported
 from ...recorder import Recorder
@@ -81,7 +82,7 @@ class Watcher:
 
     def after_outer_op(self, entry: Entry, args: Sequence[Any], result: Tensor) -> None:
         if entry.scope is None and not self._mode.tape.in_body:
-            self._survival.inputs.note_operands(args)
+            self._survival.inputs.note_operands(args, entry.site)
         if entry.site in self._mode.loss_sites and result.numel() == 1 and entry.results[0]:
             self._symptoms.note_loss(result, entry.results[0])
 
@@ -94,7 +95,7 @@ class Watcher:
         return self._bodies.tape_hook(entry, hook)
 
     def _before_model(
-        self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType
+        self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], site: Site
     ) -> None:
         if self._bodies.running is not None:
             return  # a checkpoint's second run
@@ -103,10 +104,10 @@ class Watcher:
             self._look_for_symptoms()
             self._recorder.raise_if_stopped()
         with self._recorder.guard, internals.unobserved():
-            self._survival.inputs.note_call(module, args, kwargs)
-            self._save(module, caller)
+            self._survival.inputs.note_call(module, args, kwargs, site)
+            self._save(module, site)
 
-    def _save(self, module: nn.Module, caller: FrameType) -> None:
+    def _save(self, module: nn.Module, site: Site) -> None:
         if internals.is_stateless(module):
             return
         if module not in self._models:
@@ -115,7 +116,7 @@ class Watcher:
             self._variables.path_of(module, "")
         if copied := self._survival.journal.save_buffers(module):
             self._writes.note_journalled(copied)
-            self._symptoms.model_site = self._mode.places.site_of(caller)
+            self._symptoms.model_site = site
 
     def _meet_compiler(self, undo: ExitStack) -> None:
         with self._recorder.guard:
@@ -125,10 +126,11 @@ class Watcher:
         """No call of a module is seen from here on, so any of the user's may run."""
         with self._recorder.guard, internals.unobserved():
             if self._mode.places.scope is None:
-                self._survival.inputs.note_operands(internals.compiled_arguments(frame))
+                site = self._recorder.sites.of(frame.f_back)
+                self._survival.inputs.note_operands(internals.compiled_arguments(frame), site)
                 for _, thing in users_variables(frame):
                     if issubclass(type(thing), nn.Module):
-                        self._save(thing, frame)
+                        self._save(thing, site)
 
     def _look_for_symptoms(self) -> None:
         recorder = self._recorder

@@ -161,7 +161,7 @@ class Gradients:
             light = self._measure(call, args, result)
             findings = self._symptoms.findings(call.site)
             self._steps.catch_up()
-        self._survival.before_pass(call.site, call.final)
+        self._survival.before_pass(call.final)
         writes.after_call()
         writes.scaled |= light.scale is not None
         if recorder.needs_detail(light) or any(findings):

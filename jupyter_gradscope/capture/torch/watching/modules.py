@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ....source import Site
 from ...patches import hide_own_frames, patch
 from ...recorder import Recorder
 from .. import internals
@@ -24,7 +25,7 @@ def follow_modules(
     recorder: Recorder,
     mode: Taping,
     before_call: Callable[[], None],
-    before_model: Callable[[nn.Module, Sequence[Any], dict[str, Any], FrameType], None],
+    before_model: Callable[[nn.Module, Sequence[Any], dict[str, Any], Site], None],
     undo: ExitStack,
 ) -> None:
     original, places, is_compiling = (
@@ -40,11 +41,11 @@ def follow_modules(
         try:
             before_call()
             if internals.has_mode(mode) and recorder.live:
-                caller, scope = sys._getframe(1), places.scope
+                site, scope = places.site_of(sys._getframe(1)), places.scope
                 if scope is None:
-                    before_model(module, args, kwargs, caller)
+                    before_model(module, args, kwargs, site)
                 outer = scope, places.context, places.boundary
-                places.context = places.site_of(caller)
+                places.context = site
                 places.scope, places.boundary = (module, scope), sys._getframe()
                 if not module.training and may_take_fast_path(module, args):
                     removed = internals.remove_mode(mode)

@@ -41,7 +41,6 @@ class _Step:
     sample: Sample
     safe: bool
     update: Update = field(init=False)
-    #: The weights' norms, then the sizes of their changes, then the state's norms.
     numbers: Pending = field(init=False)
 
 
@@ -143,18 +142,16 @@ class Steps(Stepping):
             self._recorder.add_update(update)
         else:
             step.update, step.frame = update, None
-            state = [] if step.safe else self._state(step)
-            step.numbers = norms.norms_of(
-                [*step.tensors, *step.sample.changes(step.tensors), *state]
-            )
+            step.numbers = step.sample.measure(step.tensors)
             for weight in step.weights:
                 weight.gradient = None
             # Ranks confer after each update, so all must hand it over at the same point.
             if step.safe and self._step_count % PROMPT_EVERY and not self._recorder.peers:
                 self._unread = step
             else:
-                norms.read(step.numbers)
-                self._hand_over(step, prompt=True)
+                state = norms.norms_of([] if step.safe else self._state(step))
+                norms.read(step.numbers, state)
+                self._hand_over(step, prompt=True, state=state.numbers)
         self._writes.after_update()
 
     def _settle(self) -> None:
@@ -164,9 +161,9 @@ class Steps(Stepping):
         tensors = (t for p in step.tensors for t in state_of(step.optimizer, p).values())
         return [tensor for tensor in tensors if norms.is_measurable(tensor)]
 
-    def _hand_over(self, step: _Step, prompt: bool) -> None:
+    def _hand_over(self, step: _Step, prompt: bool, state: Sequence[float] = ()) -> None:
         numbers, changes = step.numbers.numbers, step.update.changes
-        sizes = step.sample.sizes(numbers[len(step.weights) :])
+        sizes = step.sample.sizes(numbers)
         for weight, gradient, norm, size in zip(
             step.weights, step.gradients, numbers, sizes, strict=False
         ):
@@ -178,7 +175,7 @@ class Steps(Stepping):
                 Change(variable, before, applied, weight.with_norm(norm, variable), size=size)
             )
             weight.norm = norm
-        if not math.isfinite(sum(numbers)):
+        if not math.isfinite(sum(numbers) + sum(state)):
             self._in_full(step, prompt)
         self._recorder.add_update(step.update)
 
