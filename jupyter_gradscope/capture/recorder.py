@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from ..source import Sites
 from ..trace import Alarm, Change, Failure, Moment, Op, Pass, Place, Segment, Trace, Update
+from .foresight import expects_update
 from .rescue import Rescue
 
 #: Bytes of operands and gradients that one segment keeps for the probe.
@@ -181,6 +183,8 @@ class Recorder:
         """Record a gradient call that has finished."""
         if self._segment.update:
             self._end_segment()
+        if call.final and self.trace.now == (0, 0):
+            self.trace.expects_update = expects_update(sys._getframe(1))
         self._step_has_gradient = True
         if self.tracing:
             if self.peers:
@@ -286,6 +290,5 @@ class Recorder:
         self._reserved = self._untracked_run = 0
         courses = trace.courses.values()
         self._snapshot_due = not courses or any(course.snapshot_due for course in courses)
-        # Until the first update, every final gradient call counts as a step.
         step, start, stop = trace.step_count, self._steps.start or 0, self._steps.stop
         self.tracing = self._open and step >= start and (stop is None or step < stop)

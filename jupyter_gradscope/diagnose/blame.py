@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..source import NOWHERE, assigned_to, place_of
-from ..trace import Array, Moment, Op, Pass, Phase, Trace, Value, probe, vocabulary
+from ..trace import Array, Moment, Op, Pass, Phase, Trace, Update, Value, probe, vocabulary
 from . import arrivals, backflow, flow, reasons, wording
 from .backflow import Birth
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
@@ -152,6 +152,8 @@ def _from_outside(
 
 
 def _blame_variable(trace: Trace, origin: Origin, reader: Op | None, symptom: str) -> Diagnosis:
+    if update := trace.unfinished:
+        return _blame_search(trace, origin, update)
     read = (value for op in trace.latest.ops for value in op.inputs if value.producer is None)
     spoiled = [origin.value, *(value for value in read if value.has_nan)]
     names = list(dict.fromkeys(value.variable.name for value in spoiled if value.variable))
@@ -170,6 +172,31 @@ def _blame_variable(trace: Trace, origin: Origin, reader: Op | None, symptom: st
     diagnosis = _from_outside(trace, origin.value, reader, Mechanism.SPOILED_BEFORE, title, reason)
     diagnosis.reached = names
     return diagnosis
+
+
+def _blame_search(trace: Trace, origin: Origin, update: Update) -> Diagnosis:
+    name, optimizer = wording.name(origin.value), update.optimizer or "the optimizer"
+    points = (point for course in trace.courses.values() for point in course.points[-2:-1])
+    steepest = max((point.gradient_norm for point in points), default=0)
+    return Diagnosis(
+        Kind.NONFINITE,
+        Severity.ERROR,
+        Phase.UPDATE,
+        Mechanism.OPTIMIZER,
+        trace.latest.moment,
+        update.source,
+        optimizer,
+        f"{wording.trouble(origin.value)} weights, born in {optimizer}'s update",
+        [
+            f"Between two calls of its closure, {optimizer} left {wording.tally(origin.value)} in "
+            f"{name}. At the point that it had tried before, the gradient's norm was "
+            f"{wording.number(steepest)}."
+        ],
+        "Start nearer to the minimum, lower its learning rate, or compute in float64.",
+        update=update,
+        subject=origin.value,
+        reached=[name],
+    )
 
 
 def _blame_data(trace: Trace, origin: Origin, reader: Op | None, symptom: str) -> Diagnosis:
@@ -193,6 +220,10 @@ def _blame_data(trace: Trace, origin: Origin, reader: Op | None, symptom: str) -
     sentences[0] += f"{_rows_and_columns(numbers) if numbers is not None else ''}."
     if reader:
         sentences.append(f"No op made it; {reader.name} is the first to compute with it.")
+        batch = next((each for each in reader.inputs if not each.finite), value)
+        gathered = probe.array(batch) if batch.size > value.size else None
+        if gathered is not None and (place := _rows_and_columns(gathered)):
+            sentences.append(f"It is then part of a batch{place}.")
     reason = Reason(
         sentences, "Mend the data where it is made, or drop or fill those entries before any op."
     )

@@ -86,7 +86,9 @@ class Examiner:
     def _admit(self, trace: Trace, candidates: Iterable[Diagnosis]) -> None:
         for candidate in candidates:
             self._found = [d for d in self._found if not ranking.foreshadows(d, candidate)]
-            cause = next((d for d in self._found if ranking.same_cause(d, candidate)), None)
+            # What merely inherits NaN has it from the latest damage, not from the first.
+            known = sorted(self._found, key=lambda d: d is not self._damage)
+            cause = next((d for d in known if ranking.same_cause(d, candidate)), None)
             if cause:
                 repeated = cause.moment.rounds < candidate.moment.rounds and trace.latest.passes
                 cause.count += bool(repeated) and cause.site.span == candidate.site.span

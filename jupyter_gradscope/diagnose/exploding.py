@@ -18,7 +18,7 @@ _FUSED_RECURRENCE = re.compile("rnn|lstm|gru")
 def detect(trace: Trace) -> Iterator[Diagnosis]:
     for course in trace.courses.values():
         latest = course.recent[-1]
-        if latest.segment is trace.latest and latest.call.gradients:
+        if latest.segment is trace.latest and latest.call.gradients and not trace.searching:
             found = divergence.diagnose(trace, course)
             if not (found or latest.call.light) and math.isfinite(latest.point.gradient_norm):
                 found = _in_call(course, latest) or _spike_at_the_start(course)

@@ -64,7 +64,9 @@ def fill(
 
 
 def _run(trace: Trace, findings: Sequence[Finding], circumstances: Circumstances) -> Run:
-    steps = max([trace.step_count, *(finding.step + 1 for finding in findings)])
+    steps = max(
+        [trace.step_count or min(trace.pass_count, 1), *(finding.step + 1 for finding in findings)]
+    )
     frameworks = tuple(sorted(trace.frameworks))
     counts = steps, trace.op_count, trace.pass_count, trace.now.updates
     run = Run(frameworks, *counts, circumstances.watched)
@@ -124,8 +126,8 @@ def _finding(
 
 def _inside(detail: Detail) -> str:
     """Views show these beside the location, which is only the user's call into the library."""
-    module = f" in {detail.scope}," if detail.scope else ""
-    return f"It ran{module} at {detail.library}." if detail.library else ""
+    inside = detail.library and detail.scope
+    return f"It ran in {detail.scope}, at {detail.library}." if inside else ""
 
 
 def _hands_off(diagnosis: Diagnosis) -> str:

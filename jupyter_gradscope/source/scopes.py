@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from .sites import STAND_IN, is_users
@@ -23,7 +23,7 @@ def users_variables(frame: FrameType | None) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
     while frame is not None:
         if is_users(frame.f_code.co_filename):
-            found += [*_locals_of(frame), *frame.f_globals.items()]
+            found += [*locals_of(frame), *frame.f_globals.items()]
         frame = frame.f_back
     return [(name, thing) for name, thing in found if not name.startswith("_") and name != "self"]
 
@@ -34,11 +34,20 @@ def local_name_of(thing: object, frame: FrameType | None) -> str | None:
         frame = frame.f_back
     if frame is None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return None
-    found = (name for name, held in _locals_of(frame) if held is thing)
+    found = (name for name, held in locals_of(frame) if held is thing)
     return next((name for name in found if not name.startswith("_") and name != "self"), None)
 
 
-def _locals_of(frame: FrameType) -> list[tuple[str, Any]]:
+def attributes_of(thing: object) -> dict[str, Any]:
+    """An instance's own attributes, found without running any of its code."""
+    try:
+        own = object.__getattribute__(thing, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return own if type(own) is dict and not issubclass(type(thing), ModuleType) else {}
+
+
+def locals_of(frame: FrameType) -> list[tuple[str, Any]]:
     scope, code = frame.f_locals, frame.f_code
     items = list(scope.items())
     # Before Python 3.13, reading a function's locals leaves a copy in its frame, which would keep

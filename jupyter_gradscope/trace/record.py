@@ -10,7 +10,7 @@ from ..source import Site
 from .graph import Op, Variable
 from .history import Course, Round
 from .retention import drop_edges, drop_numbers
-from .segments import Moment, Pass, Segment
+from .segments import Moment, Pass, Segment, Update
 
 #: Segments that keep their edges: a GAN's generator is differentiated some updates after it ran.
 SEGMENTS_WITH_EDGES = 6
@@ -32,6 +32,12 @@ class Trace:
     fed: set[Variable] = field(default_factory=set)
     frameworks: set[str] = field(default_factory=set)
     now: Moment = field(default=Moment(0, 0))
+    #: Whether the first gradient calls are known to be leading up to an update.
+    expects_update: bool = False
+    #: The update whose optimizer has moved the weights and is calling its closure again.
+    unfinished: Update | None = None
+    #: Whether that is a line search, which overshoots on purpose.
+    searching: bool = False
     op_count: int = 0
     pass_count: int = 0
     _with_numbers: list[Segment] = field(default_factory=list)
@@ -46,7 +52,7 @@ class Trace:
 
     def step_of(self, moment: Moment) -> int:
         """Steps end at updates or, in a run that has none, at final gradient calls."""
-        return moment.updates if self.now.updates else moment.rounds
+        return moment.updates if self.now.updates or self.expects_update else moment.rounds
 
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...trace import Array
 from ...trace.probe import Evaluation, Operand
-from . import func_internals, internals
+from . import internals
 from .measure import to_numpy
 
 
@@ -49,7 +49,7 @@ class TorchEngine:
         accelerators = [] if self.device.type == "cpu" else [self.device]
         with (
             internals.unobserved(),
-            func_internals.outside_transforms(),
+            internals.outside_transforms(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(False),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -171,13 +172,23 @@ class Stepping(ABC):
         return changed
 
     def _traced(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        trace, calls = self._recorder.trace, itertools.count()
+
+        def note_repeat() -> None:
+            trace.unfinished = self._describe(optimizer, skipped=False)
+            trace.searching = bool(optimizer.param_groups[0].get("line_search_fn"))
+
         def traced_closure(*args: Any, **kwargs: Any) -> Any:
+            if next(calls):
+                self._guarded(note_repeat)
             internals.push_mode(self._mode)
             try:
                 loss = closure(*args, **kwargs)
             except BaseException as error:
                 hide_own_frames(error)
                 raise
+            finally:
+                trace.unfinished, trace.searching = None, False
             internals.remove_mode(self._mode)
             self._guarded(self._prepare, optimizer, False)
             return loss

@@ -15,7 +15,7 @@ from ...source import Site, name_of
 from ...source.scopes import local_name_of
 from ...trace import LIMITS, Op, Value
 from ..recorder import Recorder
-from . import func_internals, graph, internals, measure, readback
+from . import graph, internals, measure, readback
 from .engine import engine_for
 from .held import HeldTensor
 from .variables import Variables
@@ -116,7 +116,7 @@ class Values:
             recorder.add_blind_spot(f"The numbers in {kind} tensors cannot be read.")
             return Value((), "unknown", tracked=tracked)
         alias = plain.detach()
-        axes = func_internals.batch_axes(tensor) if wrapped else None
+        axes = internals.batch_axes(tensor) if wrapped else None
         if axes:
             alias = alias.movedim(tuple(axes.values()), tuple(range(len(axes))))
         value = Value(tuple(alias.shape), dtype, tracked=tracked, mapped=tuple(axes or ()))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from itertools import chain
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...source.scopes import users_variables
+from ...source.scopes import attributes_of, users_variables
 from ...trace import Variable
 from ..recorder import Recorder
 from . import internals, keras_internals, state
@@ -88,7 +87,8 @@ class Variables:
             return None
         # `torch.func.grad` differentiates a wrapper around the user's tensor.
         own = internals.unwrap(tensor)
-        name = (known.name if (known := self.known(own)) else _name(own)) or _UNNAMED
+        name = known.name if (known := self.known(own)) else _name(own)
+        name = name or (_name(tensor) if own is not tensor else None) or _UNNAMED
         segment = self._recorder.segment_number
         variable, met_in = self._leaves.get(name, (None, segment))
         if variable is None or met_in == segment:
@@ -145,11 +145,8 @@ def _has_state(module: nn.Module) -> bool:
 def _attribute_that_is(module: nn.Module) -> str | None:
     """`trainer.model`, where no variable of the user's holds the model itself."""
     for name, thing in _users_variables():
-        if not issubclass(type(thing), type | ModuleType) and type(thing).__dictoffset__:
-            attributes = object.__getattribute__(thing, "__dict__")
-            held = [key for key, each in list(attributes.items()) if each is module]
-            if held:
-                return f"{name}.{min(held, key=len)}"
+        if held := [key for key, each in list(attributes_of(thing).items()) if each is module]:
+            return f"{name}.{min(held, key=len)}"
     return None
 
 
