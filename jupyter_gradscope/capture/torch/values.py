@@ -67,7 +67,7 @@ class Values:
         else:
             value = entry.value
         if value.variable is None and tensor.requires_grad and tensor.is_leaf:
-            value.variable = self._variables.of(tensor)
+            value.variable = None if is_anchor(value) else self._variables.of(tensor)
             value.tracked = value.tracked or value.variable is not None
         return value
 
@@ -319,6 +319,14 @@ class Values:
         self._recorder.add_op(op.produce((value,)))
         value.variable = variable
         return op
+
+
+def is_anchor(value: Value) -> bool:
+    """Whether a library's layer made this activation a leaf, only to keep checkpoints attached."""
+    op = value.producer
+    if op is None or op.name != "identity" or not (op.scope and op.site.library):
+        return False
+    return "torch/_functorch" not in op.site.library.filename.replace("\\", "/")
 
 
 def _size_of(tensor: Tensor) -> int:
