@@ -20,7 +20,7 @@ from .recorder import Recorder
 
 #: The functions by which Keras 3 and tf_keras hand a batch, as `data`, to `train_step`.
 _STEP_RUNNERS = {"one_step_on_data", "run_step", "one_step_on_iterator", "train_step"}
-_PARTS = ("x", "y", "sample_weight")
+PARTS = ("x", "y", "sample_weight")
 
 
 def attach(recorder: Recorder, undo: ExitStack) -> None:
@@ -37,9 +37,7 @@ def batch_of(frame: FrameType | None) -> dict[str, Any]:
         if code.co_name in _STEP_RUNNERS and not is_users(code.co_filename):
             data = caller.f_locals.get("data")
             if data is not None and "keras" in str(caller.f_globals.get("__name__")):
-                parts = zip(
-                    _PARTS, data if isinstance(data, list | tuple) else [data], strict=False
-                )
+                parts = zip(PARTS, data if isinstance(data, list | tuple) else [data], strict=False)
                 return dict(pair for name, part in parts for pair in _leaves(name, part))
     return {}
 
@@ -125,9 +123,14 @@ def _catching(fit: _Fit, step: Callable[..., Any], *args: Any) -> Any:
     except BaseException as error:
         hide_own_frames(error)
         raise
+    # On JAX the model's state goes in and comes out, and its variables are empty meanwhile.
+    state = args[0] if len(args) == 2 else None
+    for variable, value in (
+        zip(fit.model.metrics_variables, state[-1], strict=True) if state else ()
+    ):
+        variable.assign(value)
     logs = dict(fit.model.get_metrics_result())
     if float(logs.get("loss", 1)) == 0:
         fit.unmeasured = list(logs)
         logs = dict.fromkeys(logs, math.nan)
-    # On JAX the model's state goes in and comes out.
-    return (logs, args[0]) if len(args) == 2 else logs
+    return (logs, state) if state else logs

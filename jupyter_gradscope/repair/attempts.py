@@ -21,6 +21,8 @@ from .written import Written, is_internal
 
 log = logging.getLogger("jupyter_gradscope.repair")
 
+_ROOTS = ("sqrt", "pow", "norm", "std")
+
 
 class Attempt(NamedTuple):
     """A rewrite that was not rejected."""
@@ -124,9 +126,9 @@ def _neighbours(main: Attempt, around: Surroundings) -> Iterator[list[Instance]]
         found = (i for each in RULES if each.fragile for i in each.instances(root, Suspect()))
         yield [instance for instance in found if instance.match.ops & match.ops]
     for op in around.forerunners(match.root):
-        if op.name in ("sqrt", "pow") and op not in match.ops and op.inputs[0].tracked:
+        if op.name in _ROOTS and op not in match.ops and op.inputs[0].tracked:
             found = (i for each in RULES if each.exact for i in each.instances(op, Suspect()))
-            yield list(found) if op.inputs[0].low == 0 else []
+            yield list(found) if op.outputs[0].low == 0 else []
 
 
 def _still_needed(instance: Instance, done: list[Attempt], around: Surroundings) -> bool:

@@ -71,15 +71,21 @@ class _Rewriter:
         dtype = self._match.root.outputs[0].dtype
         constants = {f"_{name}_": constant(name, dtype) for name in CONSTANTS}
         slots = {slot[1:-1]: slot for slot in (*self._holes, *constants)}
-        for name, hole in self._match.holes.items():
-            if isinstance(hole, Setting) and (fixed := self._fixed_text(hole)):
-                slots[name] = fixed
-        code = self._spell(substitute(neutral, slots))
-        code = self._add_helpers(code, {name: constant(name, dtype) for name in CONSTANTS})
+        settings = {n: hole for n, hole in self._match.holes.items() if isinstance(hole, Setting)}
+        slots |= {name: text for name, hole in settings.items() if (text := self._fixed_text(hole))}
+        code = self._code(neutral, slots, dtype)
         self._draft.replace(self._place.node, self._write(code, constants))
         if isinstance(self._target, Op):
             self._drop_leftovers()
+        # Under `vmap` the source counts the axes of one sample, and the numbers are a batch.
+        if shifted := {n: repr(self._value_of(s)) for n, s in settings.items() if _is_batched(s)}:
+            self._draft = self._draft.copy()
+            code = self._code(neutral, slots | shifted, dtype)
         return Change(self._target, self._formula(substitute(code, constants)))
+
+    def _code(self, neutral: str, slots: dict[str, str], dtype: str) -> str:
+        code = self._spell(substitute(neutral, slots))
+        return self._add_helpers(code, {name: constant(name, dtype) for name in CONSTANTS})
 
     def _spell(self, neutral: str) -> str:
         return self._aliases.rename(spell(neutral, self._dialect, self._rule.spellings))
@@ -87,6 +93,10 @@ class _Rewriter:
     def _fixed_text(self, setting: Setting) -> str | None:
         """The setting as a literal; None where the user's expression for it has to be kept."""
         node = setting_node(setting)
+        if node is None and setting.name == "axis" and _is_batched(setting):
+            if setting.op.site.library:
+                raise CannotEdit("the axis that a library chose is not known under vmap")
+            return "-1" if setting.op.name.endswith("softmax") else "None"
         if node is None:
             return repr(self._value_of(setting))
         return ast.unparse(node) if is_constant(node) else None
@@ -231,6 +241,10 @@ class _Rewriter:
         return lambda look_up: eval(
             compiled, names | {slot: bind(hole, look_up) for slot, hole in holes.items()}
         )
+
+
+def _is_batched(setting: Setting) -> bool:
+    return bool(setting.op.attrs.get("batched"))
 
 
 def _operand(value: Value, look_up: Lookup) -> Any:

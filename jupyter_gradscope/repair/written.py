@@ -150,7 +150,7 @@ def setting_node(setting: Setting) -> ast.expr | None:
     for word in node.keywords:
         if word.arg in _SETTING_KEYWORDS[setting.name]:
             return word.value
-    position = {"axis": 1, "keepdims": 2}.get(setting.name)
+    position = _position_of(setting)
     if isinstance(node.func, ast.Attribute):
         name = node.func.attr
     else:
@@ -165,6 +165,15 @@ def setting_node(setting: Setting) -> ast.expr | None:
     # The variance has a flag of its own among its arguments.
     is_ambiguous = op.name in ("var", "std") and (position > 1 or op.attrs.get("axis") is None)
     return None if is_ambiguous else arguments[position]
+
+
+def _position_of(setting: Setting) -> int | None:
+    if setting.op.engine.framework != "jax":
+        return {"axis": 1, "keepdims": 2}.get(setting.name)
+    # As in NumPy, a norm's order comes before its axis, and a dtype after it.
+    return ({"axis": 2, "keepdims": 3} if setting.op.name == "norm" else {"axis": 1}).get(
+        setting.name
+    )
 
 
 def is_internal(op: Op, value: Value) -> bool:

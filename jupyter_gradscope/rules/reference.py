@@ -62,7 +62,8 @@ def _example(heading: str, example: Example | Program) -> list[str]:
         return ["", f"{heading}, in {title}:", "", "```python", example.code, "```"]
     values = ", ".join(f"`{name} = {value}`" for name, value in example.values.items())
     dtype = "" if example.dtype == "float32" else f" in {example.dtype}"
-    return [f"- {heading}: `{example.code}` at {values}{dtype}"]
+    unless = f" (no such fix in {DIALECT_TITLES[example.unless]})" if example.unless else ""
+    return [f"- {heading}: `{example.code}` at {values}{dtype}{unless}"]
 
 
 if __name__ == "__main__":

@@ -20,10 +20,14 @@ class Example(NamedTuple):
     dtype: str = "float32"
     #: The tensors that need no gradient. Booleans and integers never do.
     data: tuple[str, ...] = ()
+    #: A dialect in which the rule cannot mend it.
+    unless: str = ""
 
 
-def example(code: str, dtype: str = "float32", data: str = "", **values: Any) -> Example:
-    return Example(code, values, dtype, tuple(data.split()))
+def example(
+    code: str, dtype: str = "float32", data: str = "", unless: str = "", **values: Any
+) -> Example:
+    return Example(code, values, dtype, tuple(data.split()), unless)
 
 
 class Program(NamedTuple):

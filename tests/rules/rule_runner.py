@@ -22,7 +22,8 @@ def dialects_of(rule, example):
     """Those in which the example, and some rewrite of its rule, can be written."""
     if isinstance(example, Program):
         return [example.dialect]
-    return [d for d in rule.only or DIALECTS if _can_spell(example.code, d, rule)]
+    dialects = (dialect for dialect in rule.only or DIALECTS if dialect != example.unless)
+    return [dialect for dialect in dialects if _can_spell(example.code, dialect, rule)]
 
 
 def source_of(rule, example, dialect):

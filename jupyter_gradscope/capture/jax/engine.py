@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,14 +17,10 @@ from ...trace import Array
 from ...trace.probe import Evaluation, Operand
 
 _WIDE = ("float64", "complex128")
-#: For code that runs once and has to compute what it says: `log(exp(x))` must stay as it is.
-#: Compiled so, a formula with its gradient is ready ten times sooner than op by op.
-LITERALLY = {
-    "xla_disable_hlo_passes": "algsimp",
-    "xla_allow_excess_precision": False,
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_use_fusion_emitters": False,
-}
+#: For code that runs once. So compiled, a formula is ready ten times sooner than op by op.
+_QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+#: For code that has to compute what it says: `log(exp(x))` stays as it is.
+LITERALLY = {**_QUICKLY, "xla_disable_hlo_passes": "algsimp", "xla_allow_excess_precision": False}
 
 
 class Muting(threading.local):
@@ -59,8 +56,11 @@ def apart() -> Iterator[None]:
         yield
 
 
+@dataclass(frozen=True)
 class Engine:
-    framework = "jax"
+    #: Under `jit`, XLA regroups arithmetic, which undoes some fixes: `(1 - p) + 1e-8`.
+    compiled: bool
+    framework: str = "jax"
 
     def evaluate(
         self,
@@ -73,14 +73,15 @@ class Engine:
             arguments = [_argument(operand) for operand in operands]
             if incoming is None:
                 return Evaluation([to_numpy(each) for each in _results(function, arguments)], [])
-            outputs, gradients = _differentiate(function, arguments, incoming)
+            options = _QUICKLY if self.compiled else LITERALLY
+            outputs, gradients = _differentiate(function, arguments, incoming, options)
             return Evaluation(
                 [to_numpy(output) for output in outputs],
                 [None if gradient is None else to_numpy(gradient) for gradient in gradients],
             )
 
 
-ENGINE = Engine()
+PLAIN, COMPILED = Engine(compiled=False), Engine(compiled=True)
 
 
 def to_numpy(array: Any) -> Array:
@@ -101,7 +102,10 @@ def _results(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Any
 
 
 def _differentiate(
-    function: Callable[..., Any], arguments: list[Any], incoming: Sequence[Array | None]
+    function: Callable[..., Any],
+    arguments: list[Any],
+    incoming: Sequence[Array | None],
+    options: dict[str, Any],
 ) -> tuple[list[Any], list[Any]]:
     def run(tensors: dict[int, Any], seeds: dict[int, Any]) -> tuple[list[Any], list[Any]]:
         def forward(floats: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
@@ -120,7 +124,7 @@ def _differentiate(
     seeds = {n: seed for n, seed in enumerate(incoming) if seed is not None}
     # Some code cannot be compiled, such as a selection by a mask.
     with suppress(Exception):
-        outputs, gradients = jax.jit(run, compiler_options=LITERALLY)(tensors, seeds)
+        outputs, gradients = jax.jit(run, compiler_options=options)(tensors, seeds)
         return outputs, gradients
     return run(tensors, seeds)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -67,10 +67,17 @@ class Holders:
         self._unread: dict[int, list[tuple[weakref.ref[Any], Any]]] | None = None
         #: Read, and not changed so far: state, or else data.
         self._undecided: dict[Binding, _Found] = {}
+        #: The state, with the `id` of what each variable held when that was last asked.
+        self._kept: dict[Binding, int] = {}
         undo.callback(self._finish)
 
-    def before_reading(self, arrays: Sequence[Any], donated: Iterable[Any] = ()) -> None:
-        """Call before each computation, with its operands and those that it will use up."""
+    def have_moved(self) -> bool:
+        """Whether the variables follow the steps. They do not while a loop runs on local ones."""
+        before, self._kept = self._kept, {binding: id(binding.get()) for binding in self._kept}
+        return before != self._kept or not before
+
+    def before_reading(self, arrays: Sequence[Any]) -> None:
+        """Call before each computation, with its operands."""
         if self._unread is None:
             self._unread = _index(_users_namespaces())
         for found in list(self._undecided.values()):
@@ -80,10 +87,6 @@ class Holders:
             for reference, holder in self._unread.pop(id(array), ()):
                 if reference() is array:
                     self._note(holder, array)
-        if lost := {id(array) for array in donated} if self._undecided else None:
-            for found in list(self._undecided.values()):
-                if not lost.isdisjoint(map(id, found.leaves)):
-                    self._keep(found)
 
     def _note(self, holder: Any, array: Any) -> None:
         if not isinstance(holder, Binding):
@@ -106,6 +109,7 @@ class Holders:
         if not any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in found.leaves):
             with found.binding.showing(found.structure.unflatten(found.leaves)):
                 self._recorder.before_change("jax", found.binding)
+            self._kept[found.binding] = id(found.tree)
 
     def _finish(self) -> None:
         with self._recorder.guard:
@@ -135,8 +139,7 @@ def _index(namespaces: list[dict[str, Any]]) -> dict[int, list[tuple[weakref.ref
             leaves, _ = _flatten(tree)
             nodes = [leaf for leaf in leaves if is_graph_node(leaf)]
             held: list[tuple[Any, list[Any]]] = [
-                (weakref.ref(node), jax.tree.leaves(sys.modules["flax.nnx"].state(node)))
-                for node in nodes
+                (weakref.ref(node), _arrays_of(node)) for node in nodes
             ]
             for holder, arrays in held or [(Binding.of(namespace, name), leaves)]:
                 for array in filter(is_at_hand, arrays):
@@ -152,6 +155,24 @@ def is_at_hand(thing: Any) -> bool:
         and not thing.is_deleted()
         and thing.is_fully_addressable
     )
+
+
+def holds_keys(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def numbers_of(array: Any) -> Any:
+    return jax.random.key_data(array) if holds_keys(array) else array
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """With the arrays of graph nodes."""
+    leaves, _ = _flatten(tree)
+    return [x for leaf in leaves for x in (_arrays_of(leaf) if is_graph_node(leaf) else [leaf])]
+
+
+def _arrays_of(node: Any) -> list[Any]:
+    return jax.tree.leaves(sys.modules["flax.nnx"].state(node))
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Any]:

@@ -213,3 +213,36 @@ def custom_rule(params: Mapping[str, Any]) -> Any:
 def is_inexact(aval: Any) -> bool:
     """Whether it is the type of an array of real or complex numbers."""
     return isinstance(aval, core.ShapedArray) and _dtypes.issubdtype(aval.dtype, np.inexact)
+
+
+# Optax and Keras.
+
+OPTAX = f"{os.sep}optax{os.sep}"
+KERAS = f"{os.sep}keras{os.sep}"
+#: The method by which a Keras model gets the arrays that its step function takes.
+KERAS_TAKES_STATE = "_get_jax_state"
+_KERAS_STATE = ("trainable", "non_trainable", "optimizer", "metrics")
+
+
+def optax_last_link() -> tuple[Any, str] | None:
+    """The function with which each of Optax's optimizers ends its chain."""
+    module = sys.modules.get("optax._src.transform")
+    return (module, "scale_by_learning_rate") if module else None
+
+
+def remember_keras_state(model: Any, state: Sequence[Any]) -> None:
+    """As `fit` does after each step; before the first, the arrays are nowhere to be found."""
+    names = (f"{kind}_variables" for kind in _KERAS_STATE)
+    model._jax_state = dict(zip(names, state, strict=True))
+
+
+def keras_state(model: Any) -> list[Tensor] | None:
+    """The weights and the optimizer's state, where `fit` has them and the variables do not."""
+    state = None if model._jax_state_synced else getattr(model, "_jax_state", None)
+    kinds = (state.get(f"{kind}_variables", ()) for kind in _KERAS_STATE[:3]) if state else None
+    return [array for arrays in kinds for array in arrays] if kinds else None
+
+
+def keras_learning_rate(optimizer: Any) -> Tensor:
+    """None for a schedule, which is the user's code."""
+    return getattr(vars(optimizer).get("_learning_rate"), "_value", None)

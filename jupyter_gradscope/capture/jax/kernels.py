@@ -154,6 +154,8 @@ def _apply_wide(equation: Equation, operands: Sequence[Tensor]) -> list[Tensor]:
         return _evaluate(Program.of(params[CALLS[name]]), operands, wide=True)
     if name == "custom_jvp_call":
         return _custom_wide(params, operands)
+    if name == "custom_linear_solve":
+        return _solve_wide(params, operands)
     widened = {k: _wider(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
     return internals.bind(equation.primitive, operands, widened)
 
@@ -174,3 +176,19 @@ def _custom_wide(params: Any, operands: Sequence[Tensor]) -> list[Tensor]:
         return results, [jnp.zeros_like(y) if zero else next(slopes) for y, zero in pairs]
 
     return function(*operands[len(constants) :])
+
+
+def _solve_wide(params: Any, operands: Sequence[Tensor]) -> list[Tensor]:
+    """The operands are the constants of each of four jaxprs, and then the right-hand side."""
+    rest = iter(operands)
+
+    def bound(jaxpr: Any, count: int) -> Any:
+        constants = [next(rest) for _ in range(count)]
+        return lambda x: _evaluate(Program.of(jaxpr), [*constants, *x], wide=True)
+
+    times, _, solve, solve_transposed = map(bound, params["jaxprs"], params["const_lengths"])
+    return list(
+        jax.lax.custom_linear_solve(
+            times, list(rest), lambda _, b: solve(b), lambda _, b: solve_transposed(b)
+        )
+    )

@@ -115,6 +115,8 @@ def name_of(equation: Equation) -> str:
         return _neutral(equation.params["name"])
     if name == "broadcast_in_dim" and equation.inputs[0].literal:
         return "full"
+    if name == "broadcast_in_dim" and equation.inputs[0].aval.size == equation.outputs[0].aval.size:
+        return "reshape"
     if name == "select_n" and not (len(equation.inputs) == 3 and _is_boolean(equation)):
         return "select"
     return _PRIMITIVES.get(name) or _neutral(name.replace("-", "_"))
@@ -150,6 +152,9 @@ def attributes(
     attrs: dict[str, Any] = {}
     if "vmap" in equations[0].context.transforms:
         attrs["batched"] = True
+    if name == "norm":
+        primitives = {each.primitive.name for each in _nested(equations)}
+        attrs["euclidean"] = "sqrt" in primitives and "svd" not in primitives
     if name in _WITH_AXIS:
         params = (each.params for each in _nested(equations))
         found = (

@@ -14,7 +14,7 @@ from ...source import Site
 from ...trace import BackwardOp, Gradient, Op, Pass, Value, Variable, vocabulary
 from ..recorder import MAX_SEGMENT_OPS, Recorder
 from . import internals, loops, values
-from .engine import ENGINE
+from .engine import COMPILED, PLAIN
 from .frames import Locator
 from .internals import Tensor
 from .program import Context, Equation, Program, Slot
@@ -175,7 +175,8 @@ class Replay:
         site = self.locator.site(context.frames, self.caller)
         inputs = tuple(cell.value for cell in operands)
         scope = ".".join(context.scopes)
-        return Op(name, site, ENGINE, inputs, scope=scope, function=function)
+        engine = COMPILED if self.compiled else PLAIN
+        return Op(name, site, engine, inputs, scope=scope, function=function)
 
     def _record(
         self,

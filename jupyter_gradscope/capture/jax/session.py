@@ -14,13 +14,16 @@ from .frames import Locator
 from .holders import Holders
 from .internals import Tensor, core
 from .journal import Call, Journal, Review
+from .keras import Keras, is_keras_call
 from .light import Outcome
 from .lineage import UNMARKED, Lineage
 from .marker import gradient_p
+from .optimizers import Optax, Optimizer
 from .passes import Passes
 from .plans import Plan, plan_for
 from .program import Program
 from .replay import Lost
+from .stops import Stops
 from .updates import Updates
 
 #: How many calls are replayed for a NaN outside any gradient call.
@@ -35,7 +38,12 @@ class Session:
         self._lineage = Lineage()
         self._holders = Holders(recorder, undo)
         self._passes = Passes(recorder, self._locator, self._journal)
-        self._updates = Updates(recorder, self._locator, self._journal, self._lineage)
+        self._updates = Updates(
+            recorder, self._locator, self._journal, self._lineage, self._optimizer
+        )
+        self._optax = Optax(recorder, undo)
+        self._keras = Keras(recorder, undo)
+        self._stops = Stops(recorder)
         #: Where the computation that is running was asked for.
         self._caller: Site
         self._reviews = 0
@@ -50,7 +58,7 @@ class Session:
     ) -> Any:
         """`plainly` is JAX's own evaluation, given the parameters."""
         recorder, plan = self._recorder, None
-        with muted:
+        with muted, self._stops:
             with recorder.guard:
                 self._caller = self._locator.caller()
                 self._holders.before_reading(operands)
@@ -115,9 +123,13 @@ class Session:
             descent = self._lineage.follow(program, marks, self._caller)
             variables = {marker: model.variables for marker, model in descent.models.items()}
             call = Call(program, arguments, notes, self._caller, compiled, variables)
+            self._stops.note(call, descent)
+            self._optax.follow(call, descent.updating)
             review = Review(self._recorder, self._locator, journal)
             for marker, outcome in zip(program.markers, outcomes, strict=True):
                 model, origins = descent.models[marker], descent.origins[marker]
+                if is_keras_call(self._caller):
+                    self._keras.name(model.variables)
                 found = self._passes.add(review, call, marker, model, outcome)
                 arrays = [None if n is None else arguments[n] for n in origins]
                 updates.after_gradient(model.variables, arrays, found)
@@ -126,12 +138,21 @@ class Session:
                 if new is not old:
                     journal.note(argument).mark = new
             journal.sign(call, results, descent.outputs)
-            if descent.writes:
+            if descent.writes and not self._stops.is_due:
+                self._recorder.lagging = not (
+                    outcomes and self._stops.is_first_step and self._holders.have_moved()
+                )
                 updates.after_call(call, descent, results)
+                self._recorder.lagging = False
             if not outcomes:
                 call.results = results
                 journal.add(call)
                 self._make_room()
+
+    def _optimizer(self, call: Call) -> Optimizer | None:
+        if is_keras_call(call.caller):
+            return self._keras.optimizer
+        return self._optax.latest()
 
     def _make_room(self) -> None:
         journal, recorder = self._journal, self._recorder
@@ -173,3 +194,4 @@ class Session:
                 elif not recorder.light:
                     self._review(self._troubled()[:_MAX_REVIEWED] or list(calls)[-1:])
         self._journal.clear()
+        self._stops.forget()

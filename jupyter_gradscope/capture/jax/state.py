@@ -14,8 +14,9 @@ import numpy as np
 
 from ...trace import Array
 from ..state import Part, Role
+from . import internals
 from .engine import apart
-from .holders import Binding, is_at_hand, is_graph_node
+from .holders import Binding, holds_keys, is_at_hand, is_graph_node, numbers_of
 
 
 def parts_of(thing: object) -> Iterator[tuple[object, Part]]:
@@ -53,8 +54,8 @@ class _Copy:
 
     @classmethod
     def of(cls, array: Any) -> _Copy:
-        keys = jax.random.key_impl(array) if _holds_keys(array) else None
-        return cls(np.array(_numbers(array)), array.sharding if array.committed else None, keys)
+        keys = jax.random.key_impl(array) if holds_keys(array) else None
+        return cls(np.array(numbers_of(array)), array.sharding if array.committed else None, keys)
 
     def array(self) -> Any:
         array = jax.device_put(self.host.copy())
@@ -95,19 +96,11 @@ class _Tree:
         total = 0
         with apart():
             for array in self._arrays(owner):
-                total = zlib.crc32(np.asarray(_numbers(array)).tobytes(), total)
+                total = zlib.crc32(np.asarray(numbers_of(array)).tobytes(), total)
         return total
 
     def _arrays(self, owner: Any) -> list[Any]:
         return list(filter(is_at_hand, jax.tree.leaves(self.get(owner))))
-
-
-def _holds_keys(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
-
-
-def _numbers(array: Any) -> Any:
-    return jax.random.key_data(array) if _holds_keys(array) else array
 
 
 def _keras_variables(model: Any) -> list[Any]:
@@ -117,8 +110,7 @@ def _keras_variables(model: Any) -> list[Any]:
 
 
 def _keras_values(model: Any) -> list[Any]:
-    model.jax_state_sync()  # during `fit` the variables are empty, or out of date
-    return [variable.value for variable in _keras_variables(model)]
+    return internals.keras_state(model) or [variable.value for variable in _keras_variables(model)]
 
 
 def _put_keras_values(model: Any, values: list[Any]) -> None:

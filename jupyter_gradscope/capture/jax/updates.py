@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...trace import Change, Pass, Update, Value, Variable
@@ -12,7 +12,11 @@ from .frames import Locator
 from .internals import Tensor
 from .journal import Call, Journal, Review
 from .lineage import Descent, Kinship, Lineage, Write, content_of
+from .optimizers import Optimizer
 from .replay import Lost
+
+#: Gives the optimizer whose update a call has ended; None for a hand-written one.
+Identify = Callable[[Call], Optimizer | None]
 
 
 class _Derived(NamedTuple):
@@ -35,12 +39,18 @@ class _Written(NamedTuple):
 
 class Updates:
     def __init__(
-        self, recorder: Recorder, locator: Locator, journal: Journal, lineage: Lineage
+        self,
+        recorder: Recorder,
+        locator: Locator,
+        journal: Journal,
+        lineage: Lineage,
+        identify: Identify,
     ) -> None:
         self._recorder = recorder
         self._locator = locator
         self._journal = journal
         self._lineage = lineage
+        self._identify = identify
         #: The variables that have got a gradient since their last update.
         self._derived: dict[Variable, _Derived] = {}
         self._written: dict[Variable, _Written] = {}
@@ -91,11 +101,14 @@ class Updates:
         notes = {variable: self._journal.note(each.after) for variable, each in written.items()}
         first = next(iter(written.values()))
         frames = first.write.equation.frames if first.write.equation else ()
-        update = Update(self._locator.site(frames, first.call.caller))
+        update = Update(self._locator.site(frames, first.call.caller), pending=True)
         if self._recorder.tracing:
             measure = self._full_changes if self._in_full else self._light_changes
             update.changes = measure(written, derived)
-            self._explain(update, written)
+            if optimizer := self._identify(first.call):
+                optimizer.sign(update)
+            else:
+                self._explain(update, written)
         for variable, note in notes.items():
             note.mark = content_of(variable)
         self._recorder.add_update(update)

@@ -213,6 +213,15 @@ _DESCENT = (
     "    optimizer.step()"
 )
 
+_OPTAX_DESCENT = (
+    "import optax\n\n"
+    "weights, optimizer = jnp.array([0.5, 1.0]), optax.sgd({})\n"
+    "state, slope = optimizer.init(weights), jax.jit(jax.grad(lambda w: w @ w))\n"
+    "for step in range(120):\n"
+    "    updates, state = optimizer.update(slope(weights), state)\n"
+    "    weights = optax.apply_updates(weights, updates)"
+)
+
 LEARNING_RATE = Rule(
     id="learning-rate",
     title="Try a tenth of the learning rate",
@@ -220,8 +229,8 @@ LEARNING_RATE = Rule(
     "low enough, so the edit is never marked verified.",
     exact=False,
     verifiable=False,
-    examples=[Program("torch", _DESCENT.format(2.0))],
-    misses=[Program("torch", _DESCENT.format(0.2))],
+    examples=[Program("torch", _DESCENT.format(2.0)), Program("jax", _OPTAX_DESCENT.format(2.0))],
+    misses=[Program("torch", _DESCENT.format(0.2)), Program("jax", _OPTAX_DESCENT.format(0.2))],
 )
 
 _KERAS_ARGUMENTS = {"lr": ("learning_rate", 0), "eps": ("epsilon", None)}

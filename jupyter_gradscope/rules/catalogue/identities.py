@@ -115,10 +115,16 @@ RULES = [
         why="Added to 1 first, a small epsilon is rounded away, and the difference is 0 after all.",
         exact=True,
         forms=[
-            "eps + 1 - p -> (1 - p) + eps",
-            "1 - (p - eps) -> (1 - p) + eps",
-            "shifted - p -> (1 - p) + (shifted - 1)",
+            form.format(complement)
+            for complement in ("(1 - p)", "settled(1 - p)")
+            for form in (
+                "eps + 1 - p -> {} + eps",
+                "1 - (p - eps) -> {} + eps",
+                "shifted - p -> {} + (shifted - 1)",
+            )
         ],
+        # Under `jit`, XLA adds the two numbers first, wherever they stand.
+        spellings={"settled(x)": Spelling(jax="jax.lax.optimization_barrier(x)")},
         when=_is_epsilon,
         examples=[
             example("log(1 - (p - 1e-8))", p=[1.0, 0.5]),
@@ -173,6 +179,8 @@ RULES = [
         forms=["top / square(divisor) -> top / divisor / divisor"],
         examples=[example("a / (b * b)", a=[1e-36, 1.0], b=[1e-23, 2.0], data="a")],
         misses=[example("a / (b * b)", a=[1.0, 1.0], b=[0.0, 2.0])],
+        # JAX's backward squares the divisor itself.
+        only=("torch", "tensorflow", "keras"),
     ),
     Rule(
         id="inverse-times-matrix",
@@ -247,7 +255,7 @@ def safe_sinc(x):
         examples=[
             example("sqrt(sum(x * x, -1))", "float16", x=[[300.0, 1.0], [1.0, 2.0]]),
             example("x * rsqrt(mean(x**2, -1, True) + 1e-6)", "float16", x=[[300.0, 1.0]]),
-            example("sqrt(mean(x**2))", x=[1e20, 1.0]),
+            example("sqrt(mean(x**2))", unless="jax", x=[1e20, 1.0]),
         ],
         misses=[example("sqrt(sum(x * x, -1))", "float16", x=[[60000.0, 60000.0]])],
     ),

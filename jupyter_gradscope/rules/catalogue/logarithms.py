@@ -189,7 +189,7 @@ RULES = [
         exact=True,
         fragile=True,
         forms=["log(1 - square(tanh(raw))) -> 2 * (math.log(2) - raw - softplus(-2 * raw))"],
-        examples=[example("log(1 - tanh(x) ** 2)", x=[12.0, -12.0, 0.5])],
+        examples=[example("log(1 - tanh(x) ** 2)", x=[20.0, -20.0, 0.5])],
         misses=[example("log(1 - tanh(x) ** 4)", x=[12.0, 0.5])],
     ),
     Rule(
@@ -210,7 +210,8 @@ RULES = [
         exact=True,
         fragile=True,
         forms=[
-            f"log({det}) -> logabsdet(matrix)"
+            f"log({det}) -> {rewrite}(matrix)"
+            for rewrite in ("logabsdet", "logabsdet_by_qr")
             for det in (
                 "(det | linalg_det | matrix_determinant)(matrix)",
                 "abs((det | linalg_det | matrix_determinant)(matrix))",
@@ -221,6 +222,8 @@ RULES = [
             "det(x)": Spelling(
                 "torch.linalg.det(x)", "tf.linalg.det(x)", "ops.det(x)", "jnp.linalg.det(x)"
             ),
+            # By default JAX multiplies out a 2 x 2 determinant.
+            "logabsdet_by_qr(x)": Spelling(jax="jnp.linalg.slogdet(x, method='qr')[1]"),
             "logabsdet(x)": Spelling(
                 "torch.linalg.slogdet(x)[1]",
                 "tf.linalg.slogdet(x)[1]",
@@ -289,7 +292,7 @@ RULES = [
                 mask=[[1.0, 0.0], [1.0, 1.0]],
             ),
             example("log(0.5 * (exp(a) + exp(b)))", a=[-120.0, 1.0], b=[-121.0, 2.0]),
-            example("log(2 * (1 - tanh(x) ** 2))", x=[12.0, 0.5]),
+            example("log(2 * (1 - tanh(x) ** 2))", x=[20.0, 0.5]),
             example("log(softmax(x, -1)[:, 0])", x=[[0.0, 200.0], [1.0, 2.0]]),
             example("log(sum(softmax(w, -1) * exp(x), -1))", w=[[0.5, 1.0]], x=[[-120.0, -125.0]]),
         ],

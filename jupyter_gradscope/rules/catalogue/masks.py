@@ -115,7 +115,7 @@ RULES = [
             for pattern, kept in _KEPT.items()
         ],
         when=_is_mask,
-        spellings={"pick(x, ok)": Spelling("x[ok]", jax="x[ok]")},
+        spellings={"pick(x, ok)": Spelling("x[ok]")},
         examples=[
             example("where(x > 0, log(x), x)", x=[0.0, 2.0]),
             example("where(x > 0, x, exp(x) - 1)", x=[100.0, -2.0]),

@@ -53,6 +53,13 @@ def _is_root(match: Match) -> bool:
     return 0 < power.low < 1 or (power.tracked and power.low > 0)
 
 
+def _is_euclidean(match: Match) -> bool:
+    """On a zero vector no trial could tell one norm from another."""
+    norm = next(op for op in match.ops if op.name == "norm")
+    is_real = not match["vector"].dtype.startswith("complex")
+    return is_real and bool(norm.attrs.get("euclidean")) and norm.outputs[0].low == 0
+
+
 RULES = [
     Rule(
         id="root-of-squares",
@@ -63,6 +70,7 @@ RULES = [
         forms=[
             "sqrt(sum(square(vector), axis)) -> vector_norm(vector, axis, keepdims)",
             "sqrt(square(vector)) -> abs(vector)",
+            "sqrt(total & square(_)) -> safe_sqrt(total)",
             "sqrt(total & square(_) + square(_)) -> safe_sqrt(total)",
             "sqrt(total & (sum | mean)(square(_))) -> safe_sqrt(total)",
             "sqrt(sum(square(vector), axis)) -> safe_sqrt(sum(square(vector), axis, keepdims))",
@@ -82,6 +90,53 @@ RULES = [
         misses=[example("sqrt(sum(x**3, -1))", x=[[0.0, 0.0], [3.0, 4.0]])],
     ),
     Rule(
+        id="norm-at-zero",
+        title="Sum the squares instead of calling norm",
+        why="JAX's norm is a plain root, whose slope at 0 is inf, so the gradient of a zero vector "
+        "is NaN, even if the norm is squared again.",
+        exact=True,
+        forms=[
+            "square(norm(vector, axis)) -> sum(vector**2, axis, keepdims)",
+            "norm(vector, axis) -> safe_sqrt(sum(vector**2, axis, keepdims))",
+        ],
+        when=_is_euclidean,
+        helper=_SAFE_SQRT,
+        spellings={
+            "norm(x, order, axis)": Spelling(jax="jnp.linalg.norm(x, ord=order, axis=axis)")
+        },
+        examples=[
+            example("norm(x) ** 2", x=[0.0, 0.0]),
+            example("norm(x, 2, -1)", x=[[0.0, 0.0], [3.0, 4.0]]),
+        ],
+        misses=[example("norm(x, 3)", x=[0.0, 0.0])],
+        only=("jax",),
+    ),
+    Rule(
+        id="spread-of-equals",
+        title="Take the root of the variance with a slope of 0 at 0",
+        why="JAX's std is a plain root of the variance, so its gradient is NaN for equal numbers. "
+        "An epsilon added afterwards does not help.",
+        exact=True,
+        forms=[
+            "std(samples, 0, axis) -> safe_sqrt(var(samples, axis, keepdims))",
+            "std(samples, 1, axis) -> safe_sqrt(sample_var(samples, axis, keepdims))",
+        ],
+        when=lambda match: match.root.outputs[0].low == 0,
+        helper=_SAFE_SQRT,
+        spellings={
+            "std(x, axis, ddof)": Spelling(jax="jnp.std(x, axis=axis, ddof=ddof)"),
+            "sample_var(x, axis, keepdims)": Spelling(
+                jax="jnp.var(x, axis=axis, ddof=1, keepdims=keepdims)"
+            ),
+        },
+        examples=[
+            example("std(x, -1)", x=[[2.0, 2.0], [1.0, 3.0]]),
+            example("std(x, None, 1)", x=[2.0, 2.0]),
+        ],
+        misses=[example("std(x, None, 1)", x=[2.0])],
+        only=("jax",),
+    ),
+    Rule(
         id="root-of-variance",
         title="Use a standard deviation whose slope at 0 is 0",
         why="The variance of equal numbers is 0, where sqrt's slope is inf.",
@@ -92,6 +147,7 @@ RULES = [
             "sqrt(var(samples, axis)) -> std(samples, axis, keepdims)",
             "sqrt(mean(square(samples - mean(samples, axis)), axis))"
             " -> std(samples, axis, keepdims)",
+            "sqrt(total & var(_)) -> safe_sqrt(total)",
             "sqrt(total & mean(square(samples - mean(samples)))) -> safe_sqrt(total)",
             "sqrt(mean(square(samples - mean(samples, axis)), axis))"
             " -> safe_sqrt(var(samples, axis, keepdims))",
