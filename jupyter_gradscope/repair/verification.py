@@ -197,7 +197,8 @@ def _check_mended(
     """Judge what has taken the place of the elements that failed."""
     doubtful = []
     for index, (each, good) in enumerate(zip(runs, healthy, strict=True)):
-        floor = _rounding(each, stretch)
+        # What float64 puts below the dtype's range is rightly 0.
+        floor = max(_rounding(each, stretch), LIMITS[stretch.output.dtype].tiny)
         unconfirmed = ~good & ~_close(each.new, each.old_wide, _CONFIRMED, floor)
         ordinary = max(_size(each.old[good]), each.inflow, 1.0)
         sound = exact and _close(each.new, each.new_wide, _CONFIRMED, floor)[unconfirmed].all()

@@ -97,7 +97,7 @@ class Optax:
             given = {name: builder.f_locals.get(word) for word, name in _SETTINGS.items()}
             settings = {name: float(x) for name, x in given.items() if isinstance(x, int | float)}
             if "lr" in settings:
-                site = self._recorder.sites.of(builder)
+                site = self._recorder.sites.of(builder.f_back)
                 self._built.append(Optimizer(builder.f_code.co_name, settings, site))
         yield
 
@@ -124,6 +124,5 @@ def _name(links: _Links) -> Optimizer:
     kinds = (link.removeprefix("scale_by_") for link in links if link.startswith("scale_by_"))
     kind = next((kind for kind in kinds if kind not in _RESCALING), "sgd")
     name = "adamw" if kind == "adam" and "add_decayed_weights" in links else kind
-    found = {"lr": links.get("scale", ()), "momentum": links.get("trace", ())}
-    settings = {key: abs(*factors) for key, factors in found.items() if len(factors) == 1}
-    return Optimizer(_NAMES.get(name, name), settings)
+    rates = links.get("scale", set())
+    return Optimizer(_NAMES.get(name, name), {"lr": abs(*rates)} if len(rates) == 1 else {})

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ...source import is_users
-from ...source.scopes import frames_from, locals_of, users_variables
+from ...source.scopes import frames_from, users_variables
 from ...trace import Array
 from ..keras import PARTS
 from ..recorder import Recorder
@@ -85,20 +85,18 @@ class Stops:
 
     def _left_behind(self, weight: Tensor) -> str:
         """Says so if only a function that the exception will end has the weights."""
-        sentence = ""
-        for frame in frames_from(sys._getframe()):
-            if not is_users(frame.f_code.co_filename):
-                continue
-            if _holder(weight, list(frame.f_globals.items())):
-                return ""
-            if name := _holder(weight, locals_of(frame)):
-                if (id(frame), frame.f_code) in self._outer:
-                    return ""
-                sentence = (
+        for frame in reversed(list(frames_from(sys._getframe()))):
+            if is_users(frame.f_code.co_filename) and (
+                name := _holder(weight, users_variables(frame))
+            ):
+                is_global = _holder(weight, list(frame.f_globals.items()))
+                if is_global or (id(frame), frame.f_code) in self._outer:
+                    break
+                return (
                     f"The last healthy weights are in `{name}`, a local variable of "
                     f"{frame.f_code.co_name}; to keep them, catch GradientError there."
                 )
-        return sentence
+        return ""
 
 
 def to_array(array: Any) -> Array:

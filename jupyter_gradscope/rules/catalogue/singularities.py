@@ -24,6 +24,18 @@ def safe_{0}(x):
     at_edge = detach({0}(clamp(x, -1.0, 1.0)))
     return where(edge, at_edge, {0}(where(edge, zeros_like(x), x)))
 '''
+_UNIT = '''
+def {0}unit_vectors(x, axis, eps):
+    """x over its norm; a zero vector stays 0 and gets no gradient."""
+    nonzero = any(differs(x, 0), axis, True)
+    length = sqrt(sum(where(nonzero, x, 1.0) ** 2, axis, True))
+    return where(nonzero, x / {1}, 0.0)
+'''
+_NORM = {
+    "norm(x, order, axis, keepdims)": Spelling(
+        jax="jnp.linalg.norm(x, ord=order, axis=axis, keepdims=keepdims)"
+    )
+}
 
 
 def _slack(match: Match, name: str) -> float:
@@ -90,24 +102,48 @@ RULES = [
         misses=[example("sqrt(sum(x**3, -1))", x=[[0.0, 0.0], [3.0, 4.0]])],
     ),
     Rule(
-        id="norm-at-zero",
-        title="Sum the squares instead of calling norm",
-        why="JAX's norm is a plain root, whose slope at 0 is inf, so the gradient of a zero vector "
-        "is NaN, even if the norm is squared again.",
+        id="squared-norm",
+        title="Sum the squares instead of squaring the norm",
+        why="The square is smooth at 0, but JAX differentiates the root inside the norm first, "
+        "and its slope there is inf.",
         exact=True,
+        forms=["square(norm(vector, axis)) -> sum(vector**2, axis, keepdims)"],
+        when=_is_euclidean,
+        spellings=_NORM,
+        examples=[example("norm(x) ** 2", x=[0.0, 0.0])],
+        misses=[example("norm(x) ** 3", x=[0.0, 0.0])],
+        only=("jax",),
+    ),
+    Rule(
+        id="norm-plus-epsilon",
+        title="Leave a zero vector as it is",
+        why="An epsilon beside JAX's norm keeps the value finite, but the norm's own gradient at 0 "
+        "is still NaN; mending that alone leaves a gradient of 1 / epsilon.",
+        exact=False,
+        needs_trial=True,
         forms=[
-            "square(norm(vector, axis)) -> sum(vector**2, axis, keepdims)",
-            "norm(vector, axis) -> safe_sqrt(sum(vector**2, axis, keepdims))",
+            "vector / (norm(vector, axis) + eps) -> unit_vectors(vector, axis, eps)",
+            "vector / maximum(norm(vector, axis), eps) -> floored_unit_vectors(vector, axis, eps)",
         ],
         when=_is_euclidean,
+        helper=_UNIT.format("", "(length + eps)")
+        + _UNIT.format("floored_", "maximum(length, eps)"),
+        spellings=_NORM,
+        examples=[example("x / (norm(x, 2, -1, True) + 1e-6)", x=[[0.0, 0.0], [3.0, 4.0]])],
+        misses=[example("(x + 1) / (norm(x, 2, -1, True) + 1e-6)", x=[[0.0, 0.0], [3.0, 4.0]])],
+        only=("jax",),
+    ),
+    Rule(
+        id="norm-at-zero",
+        title="Write the norm with a root whose slope at 0 is 0",
+        why="JAX's norm is a plain root, whose slope at 0 is inf, so the gradient of a zero vector "
+        "is NaN.",
+        exact=True,
+        forms=["norm(vector, axis) -> safe_sqrt(sum(vector**2, axis, keepdims))"],
+        when=_is_euclidean,
         helper=_SAFE_SQRT,
-        spellings={
-            "norm(x, order, axis)": Spelling(jax="jnp.linalg.norm(x, ord=order, axis=axis)")
-        },
-        examples=[
-            example("norm(x) ** 2", x=[0.0, 0.0]),
-            example("norm(x, 2, -1)", x=[[0.0, 0.0], [3.0, 4.0]]),
-        ],
+        spellings=_NORM,
+        examples=[example("norm(x, 2, -1)", x=[[0.0, 0.0], [3.0, 4.0]])],
         misses=[example("norm(x, 3)", x=[0.0, 0.0])],
         only=("jax",),
     ),
