@@ -102,7 +102,7 @@ def complete(main: Attempt, around: Surroundings) -> Fix:
 
 
 def _rewrite(instance: Instance, dialect: str, draft: Draft) -> list[Change]:
-    from .rewriting import rewrite  # libcst takes a while to import
+    from .rewriting import rewrite
 
     return rewrite(instance, dialect, draft)
 

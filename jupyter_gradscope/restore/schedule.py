@@ -37,7 +37,7 @@ class Schedule:
                 self._ceilings.setdefault(course, _ceiling(min(losses[0], median(losses))))
 
     def after_update(self, trace: Trace) -> None:
-        step = trace.step_count
+        step, update = trace.step_count, trace.latest.update
         if step < self._step + PROBATION:
             return
         if self._on_probation:
@@ -50,7 +50,7 @@ class Schedule:
         elif (start := time.perf_counter()) >= self._not_before:
             self._step = step
             if self._is_calm(trace):
-                self._keeper.draft(step)
+                self._keeper.draft(step - 1 if update and update.pending else step)
                 self._on_probation = True
             self._not_before = start + (time.perf_counter() - start) / TIME_SHARE
 

@@ -84,6 +84,8 @@ class Update:
     settings: Mapping[str, float] = field(default_factory=dict)
     #: A loss scaler found the gradients not finite and left the parameters alone.
     skipped: bool = False
+    #: Its results have not reached the user's variables yet, as with any pure function.
+    pending: bool = False
     #: Whether other ranks had a share in its gradients.
     shared: bool = False
 

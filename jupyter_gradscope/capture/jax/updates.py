@@ -101,7 +101,7 @@ class Updates:
         notes = {variable: self._journal.note(each.after) for variable, each in written.items()}
         first = next(iter(written.values()))
         frames = first.write.equation.frames if first.write.equation else ()
-        update = Update(self._locator.site(frames, first.call.caller))
+        update = Update(self._locator.site(frames, first.call.caller), pending=True)
         if self._recorder.tracing:
             measure = self._full_changes if self._in_full else self._light_changes
             update.changes = measure(written, derived)
