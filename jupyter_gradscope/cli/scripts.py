@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 
-from ..capture.patches import hide_own_frames
+from ..source import STAND_IN, is_own
 from .arguments import RUN_OPTIONS
 from .console import UsageError
 
@@ -46,5 +46,18 @@ class Script:
         exec(compile(self._source, self._path, "exec", dont_inherit=True), vars(main))
 
     def show_failure(self, error: BaseException) -> None:
-        hide_own_frames(error)
+        error.__traceback__ = _without_own_frames(error.__traceback__)
         sys.excepthook(type(error), error, error.__traceback__)
+
+
+def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:
+    """They are at the top, and also at the bottom where Ctrl-C came during a measurement."""
+    kept = []
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if not is_own(code.co_filename) and code.co_name != STAND_IN:
+            kept.append(entry)
+        entry = entry.tb_next
+    for each in reversed(kept):
+        entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return entry

@@ -88,6 +88,12 @@ def test_a_scripts_own_failure_is_passed_on(python, command, tmp_path, code):
     assert plain.returncode in (1, 7, -signal.SIGINT) and "Nothing was checked" in checked.stdout
 
 
+def test_a_traceback_has_none_of_our_frames_at_its_end_either(command, tmp_path):
+    (tmp_path / "s.py").write_text("import jupyter_gradscope\njupyter_gradscope.check(steps='x')")
+    run = command("run", "s.py")
+    assert run.returncode == 1 and run.stderr.count('  File "') == 1 and "A:B" in run.stderr
+
+
 def test_diff_prints_the_patch_that_fix_applies(command, tmp_path):
     pytest.importorskip("torch")
     originals = {
