@@ -25,6 +25,11 @@ MAX_UNTRACKED_OPS = 10_000
 #: A run of gradient calls that keep their graph, such as the rows of a Jacobian, is split too.
 MAX_SEGMENT_PASSES = 32
 
+#: It grows in a forked worker. Every hook asks, and asking for the process id is a system call.
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
 
 class Halt(NamedTuple):
     #: Has the model put back, and gives the exception.
@@ -116,7 +121,7 @@ class Recorder:
         self._open = True
         self._examining = False
         self._reserved = self._untracked_run = 0
-        self._process = os.getpid()
+        self._forks = len(_forks)
         self._thread = threading.get_ident()
         self._stop: BaseException | None = None
         self._step_has_gradient = False
@@ -125,7 +130,7 @@ class Recorder:
     @property
     def live(self) -> bool:
         """False after the check or a fault of ours, in a forked worker, and while we examine."""
-        return self._open and not (self._examining or self.paused) and self._process == os.getpid()
+        return self._open and not (self._examining or self.paused) and self._forks == len(_forks)
 
     @property
     def in_users_thread(self) -> bool:
@@ -171,11 +176,13 @@ class Recorder:
                 assert after.variable is not None
                 before = next((v for v in op.inputs if v.variable is after.variable), None)
                 segment.update.changes.append(Change(after.variable, before, None, after))
-        elif (
-            (segment.update and tracked)
-            or len(segment.ops) >= MAX_SEGMENT_OPS
-            or self._untracked_run > MAX_UNTRACKED_OPS
-        ):
+        elif (segment.update and tracked) or self._untracked_run > MAX_UNTRACKED_OPS:
+            self._end_segment()
+        elif len(segment.ops) >= MAX_SEGMENT_OPS:
+            self.add_blind_spot(
+                f"More than {MAX_SEGMENT_OPS:,} ops ran without a gradient call. They were checked "
+                "in pieces, and the earlier pieces kept no numbers to try a fix on."
+            )
             self._end_segment()
         self._segment.ops.append(op)
 

@@ -28,6 +28,9 @@ def detect(trace: Trace) -> Iterator[Diagnosis]:
 
 def is_spike(course: Course) -> bool:
     """Whether the latest gradient is far above the early, the usual and the last few."""
+    norms = [point.gradient_norm for point in course.points[-2:]]
+    if norms[-1] <= thresholds.SPIKE * norms[0] < math.inf:
+        return False  # as in nearly every step, which need not pay for the medians
     before = progress.gradient_norms(course.points[-thresholds.RECENT_CALLS : -1])
     early = progress.level(progress.gradient_norms(course.points[: thresholds.EARLY_CALLS]))
     bar = max(early, progress.level(before), *before[-thresholds.EARLY_CALLS :])
@@ -54,15 +57,18 @@ def _in_call(course: Course, latest: Round) -> Diagnosis | None:
         return _through_depth(latest, evidence, Severity.ERROR) or _amplified(
             latest, evidence, Severity.ERROR
         )
+    # After batches that were all but solved, an ordinary gradient is no spike.
+    spike = is_spike(course) and _is_amplified(latest)
+    if size < thresholds.SPIKE and not spike:
+        return None
     before = progress.gradient_norms(course.points[-thresholds.RECENT_CALLS : -1])
     norm = latest.point.gradient_norm
-    # After batches that were all but solved, an ordinary gradient is no spike.
-    if is_spike(course) and _is_amplified(latest):
+    if spike:
         usual = number(progress.level(before))
         evidence = f"{reaches} in this step; the gradient's usual norm is {usual}."
         return _amplified(latest, evidence, Severity.WARNING, "Gradient spike")
     # Following a path costs a walk over the whole call, so only record sizes are worth it.
-    if size < thresholds.SPIKE or (len(before) > 1 and norm <= max(before)):
+    if len(before) > 1 and norm <= max(before):
         return None
     evidence = f"{reaches}{'' if loss is None else f' at a loss of {number(loss)}'}."
     if deep := _through_depth(latest, evidence, Severity.WARNING):

@@ -9,15 +9,10 @@ from dataclasses import dataclass, field, replace
 from ..source import Site
 from .graph import Op, Variable
 from .history import Course, Round
-from .retention import drop_edges, drop_numbers
+from .retention import Retention
 from .segments import Moment, Pass, Segment, Update
+from .snapshots import MAX_TENSORS
 
-#: Segments that keep their edges: a GAN's generator is differentiated some updates after it ran.
-SEGMENTS_WITH_EDGES = 6
-#: Segments that keep their numbers: this step's and the previous one's.
-SEGMENTS_WITH_NUMBERS = 3
-#: Call sites whose latest call keeps its numbers for longer than that.
-SPARED_CALLS = 3
 MAX_COURSES = 16
 
 
@@ -40,7 +35,7 @@ class Trace:
     searching: bool = False
     op_count: int = 0
     pass_count: int = 0
-    _with_numbers: list[Segment] = field(default_factory=list)
+    _retention: Retention = field(default_factory=Retention)
 
     @property
     def latest(self) -> Segment:
@@ -56,13 +51,18 @@ class Trace:
 
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)
-        self._with_numbers.append(segment)
+        self._retention.add(segment)
         self.op_count += len(segment.ops)
         self.pass_count += len(segment.passes)
         self.frameworks.update(op.engine.framework for op in segment.ops[:1] + segment.ops[-1:])
         for call in segment.passes:
             self.fed.update(t.variable for t, gradient in call.gradients if gradient and t.variable)
             self._part_with_another_model(call)
+            if len(call.ops) > MAX_TENSORS:
+                self.blind_spots[
+                    f"A gradient call had more than {MAX_TENSORS:,} ops. All were checked for NaN "
+                    "and inf, but only evenly spaced ones have statistics."
+                ] = None
             if call.site not in self.courses and len(self.courses) < MAX_COURSES:
                 self.courses[call.site] = Course(call.site)
             if course := self.courses.get(call.site):
@@ -101,41 +101,11 @@ class Trace:
 
     def age(self) -> None:
         """Forget what the next segment will not need."""
-        # Any gradient call may turn out to be the last of its site, which the end examines.
-        latest = sorted((c.recent[-1].segment for c in self.courses.values()), key=_moment)
-        recent = list(self.segments)
-        keep = {*recent[1 - SEGMENTS_WITH_NUMBERS :], *latest[-SPARED_CALLS:]}
-        for segment in self._with_numbers:
-            if segment not in keep:
-                for course in self.courses.values():
-                    if course.recent[-1].segment is segment:
-                        course.finish()
-                drop_numbers(segment)
-                if segment not in recent:
-                    self._forget(segment)
-        self._with_numbers = [segment for segment in self._with_numbers if segment in keep]
-        if len(recent) >= SEGMENTS_WITH_EDGES:
-            # The pieces of a long evaluation go first, so that they do not push out the last step.
-            pieces = (s for s in recent[:-2] if not (s.passes or s.update))
-            oldest = next(pieces, recent[0])
-            self.segments.remove(oldest)
-            if oldest not in keep:
-                self._forget(oldest)
-
-    def _forget(self, segment: Segment) -> None:
-        # What is computed once, before the first step, may feed every step.
-        if segment.moment != (0, 0) or not segment.passes:
-            drop_edges(segment)
+        self._retention.age(self.segments, self.courses.values())
 
     def release(self) -> None:
         """Let go of every tensor."""
-        for segment in self._with_numbers:
-            drop_numbers(segment)
-        self._with_numbers.clear()
+        self._retention.release()
         self.segments.clear()
         for course in self.courses.values():
             course.recent.clear()
-
-
-def _moment(segment: Segment) -> Moment:
-    return segment.moment

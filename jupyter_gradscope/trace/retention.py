@@ -2,16 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
 
 from .graph import Value
+from .history import Course
 from .segments import Segment
 
+#: Segments that keep their edges: a GAN's generator is differentiated some updates after it ran.
+SEGMENTS_WITH_EDGES = 6
+#: Segments that keep their numbers: this step's and the previous one's.
+SEGMENTS_WITH_NUMBERS = 3
+#: Call sites whose latest call keeps its numbers for longer than that.
+SPARED_CALLS = 3
 #: How far back the story of a non-finite value is kept once its segment is forgotten.
 MAX_KEPT_CHAIN = 64
 
 
-def drop_numbers(segment: Segment) -> None:
+class Retention:
+    """A segment loses its numbers first, and its edges once it has also left the recent ones."""
+
+    def __init__(self) -> None:
+        self._with_numbers: list[Segment] = []
+
+    def add(self, segment: Segment) -> None:
+        self._with_numbers.append(segment)
+
+    def age(self, recent: deque[Segment], courses: Collection[Course]) -> None:
+        needed = _needing_numbers(recent, courses)
+        for segment in self._with_numbers:
+            if segment not in needed:
+                for course in courses:
+                    if course.recent[-1].segment is segment:
+                        course.finish()
+                _drop_numbers(segment)
+                if segment not in recent:
+                    _drop_edges(segment)
+        self._with_numbers = [segment for segment in self._with_numbers if segment in needed]
+        if len(recent) >= SEGMENTS_WITH_EDGES:
+            leaving = _least_needed(recent)
+            recent.remove(leaving)
+            if leaving not in needed:
+                _drop_edges(leaving)
+
+    def release(self) -> None:
+        while self._with_numbers:
+            _drop_numbers(self._with_numbers.pop())
+
+
+def _needing_numbers(recent: deque[Segment], courses: Collection[Course]) -> set[Segment]:
+    # Any gradient call may turn out to be the last of its site, which the end examines.
+    latest = sorted((course.recent[-1].segment for course in courses), key=lambda s: s.moment)
+    return {*list(recent)[1 - SEGMENTS_WITH_NUMBERS :], *latest[-SPARED_CALLS:]}
+
+
+def _least_needed(recent: deque[Segment]) -> Segment:
+    """The pieces of a long evaluation go first, so that they do not push out the last step."""
+    pieces = (s for s in list(recent)[:-2] if not (s.passes or s.update))
+    return next(pieces, recent[0])
+
+
+def _drop_numbers(segment: Segment) -> None:
     for op in segment.ops:
         op.function = None
     for value in _values(segment):
@@ -19,11 +70,13 @@ def drop_numbers(segment: Segment) -> None:
             value.held = None
 
 
-def drop_edges(segment: Segment) -> None:
+def _drop_edges(segment: Segment) -> None:
     """Cut the ops loose from their operands, through which a running total holds every step.
 
     A non-finite value keeps its origin: a batch spoiled at the start may be used much later.
     """
+    if segment.moment == (0, 0) and segment.passes:
+        return  # what is computed once, before the first step, may feed every step
     depths: dict[int, int] = {}
     for op in segment.ops:
         if all(value.finite for value in op.outputs):

@@ -49,7 +49,7 @@ class Snapshot:
 
 
 def take_snapshot(segment: Segment, call: Pass) -> Snapshot:
-    stride = len(call.ops) // MAX_TENSORS + 1
+    stride = -(-len(call.ops) // MAX_TENSORS) or 1
     tensors = [*list(_intermediates(call))[::-stride], *_leaves(call)]
     found = probe.statistics_of(each for _, *pair, _ in tensors for each in pair)
     readings = {

@@ -1,4 +1,4 @@
-"""What an accelerator needs, tested on the CPU: few read-backs, and a backward thread."""
+"""What an accelerator needs, tested on the CPU: few read-backs, bounded memory, a thread."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,7 @@ import pytest
 import jupyter_gradscope
 from jupyter_gradscope.capture import recorder
 from jupyter_gradscope.source import is_own
+from jupyter_gradscope.trace import record, snapshots
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -150,3 +151,43 @@ def test_a_second_derivative_is_traced_across_the_threads():
         slope.square().sum().sqrt().backward()
     assert [finding.op for finding in report.findings] == ["sqrt"]
     assert not report.blind_spots
+
+
+def test_the_loss_keeps_its_numbers_after_the_model_has_used_up_the_budget(notebook, monkeypatch):
+    monkeypatch.setattr(recorder, "PROBE_BUDGET", 400_000)
+    report = notebook.check("""
+        import torch
+        h = torch.randn(100, 100, requires_grad=True)
+        for _ in range(40):
+            h = h.sin()
+        torch.sqrt(((h - h[:1]) ** 2).sum(-1)).mean().backward()
+    """)
+    best = report.findings[0].fixes[0]
+    assert best.verified and "vector_norm" in best.diff
+
+
+def test_a_large_gradient_is_freed_when_it_is_cleared(monkeypatch):
+    monkeypatch.setattr(recorder, "PROBE_BUDGET", 0)
+    w = torch.ones(100_000, requires_grad=True)
+    optimizer = torch.optim.Adam([w])
+    with jupyter_gradscope.check():
+        w.square().sum().backward()
+        optimizer.step()
+        memory = torch.multiprocessing.reductions.StorageWeakRef(w.grad.untyped_storage())
+        optimizer.zero_grad()
+        assert memory.expired()
+
+
+def test_a_trace_that_is_thinned_says_so(monkeypatch):
+    for module in (record, snapshots):
+        monkeypatch.setattr(module, "MAX_TENSORS", 10)
+    monkeypatch.setattr(recorder, "MAX_SEGMENT_OPS", 25)
+    h = torch.zeros(2, requires_grad=True)
+    with jupyter_gradscope.check() as report:
+        h = h.sqrt()
+        for _ in range(38):
+            h = h + 1
+        h.sum().backward()
+    assert [finding.op for finding in report.findings] == ["sqrt"]
+    assert len(report.tensors) == 10 + 1
+    assert "More than 25 ops" in report.blind_spots[0] and "than 10 ops" in report.blind_spots[1]

@@ -153,7 +153,8 @@ class Backward:
             measure.probe_norm(
                 value, internals.unwrap(gradient).detach() if alias is None else alias
             )
-            self._values.preserve(value, state=True)  # it becomes `.grad`, and is clipped or zeroed
+            # It becomes `.grad`, and is clipped or zeroed.
+            self._values.holdings.preserve(value, state=True)
         self._call.gradients.append(Gradient(self._values.read(target), value))
 
     def _gradient(self, tensor: Tensor | None, same_as: Value | None = None) -> Value | None:
@@ -185,7 +186,7 @@ class Backward:
                 behind = None
             backward.outgoing[position] = self._gradient(tensor, behind)
         received = [(backward.incoming[at], got[index]) for index, at in mark.entries.items()]
-        self._values.keep_if_spoiled(backward.outgoing, received)
+        self._values.holdings.keep_if_spoiled(backward.outgoing, received)
         if create_graph:
             self._record_derived(op, sent, got)
 

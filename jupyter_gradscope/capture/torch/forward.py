@@ -19,6 +19,7 @@ from . import graph, internals
 from .calls import Call, tensors_in
 from .catalogue import Kind, kind_of
 from .engine import engine_for
+from .held import HeldTensor
 from .stand_in import caller_of, stand_in_for
 from .values import Values
 
@@ -131,7 +132,7 @@ class ForwardMode(TorchFunctionMode):
         )
         for target in targets:
             value = values.read(target)
-            values.preserve(value, state=value.variable is not None)
+            values.holdings.preserve(value, state=value.variable is not None)
         name = kind.name
         if name in ("max", "min") and len(tensors) == 2:
             name += "imum"
@@ -178,7 +179,7 @@ class ForwardMode(TorchFunctionMode):
         if fresh and type(fresh[0]) is not Tensor and _reduces_over_ranks(started.operands, fresh):
             op.name, op.function = "all_reduce", None
         op.produce(tuple(outputs))
-        values.keep_if_spoiled(outputs, zip(op.inputs, started.operands, strict=True))
+        values.holdings.keep_if_spoiled(outputs, zip(op.inputs, started.operands, strict=True))
         if started.edges and any(value.tracked for value in outputs):
             results = [*fresh, *started.targets]
             self._marks.mark_call(op, results, started.edges, started.first_node)
@@ -191,7 +192,7 @@ class ForwardMode(TorchFunctionMode):
         source = op.inputs[0] if op.inputs else None
         if source and op.name in _SAME_NUMBERS and tensor.dtype is started.operands[0].dtype:
             is_view = op.name == "detach" or internals.base_of(tensor) is not tensor
-            held = getattr(source.held, "tensor", None) is not None
+            held = isinstance(source.held, HeldTensor) and source.held.secure
             value = values.add(tensor, same_as=source, shared=is_view and held)
             if op.name == "detach":
                 values.note_alias(tensor, started.operands[0])

@@ -29,11 +29,16 @@ class HeldTensor:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor
-        #: It is beyond the budget, and held only until its probe is read.
+        #: It is beyond the budget, and held only for the time being.
         self.waiting = False
         self._version = internals.version(tensor)
         self._summary: _Summary | None = None
         self._census: Census | None = None
+
+    @property
+    def secure(self) -> bool:
+        """Whether it will be held until its segment ages."""
+        return self.tensor is not None and not self.waiting
 
     def intact(self) -> Tensor | None:
         tensor = self.tensor

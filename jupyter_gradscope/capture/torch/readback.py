@@ -50,24 +50,21 @@ class _Column:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._options: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.pages: list[Tensor] = []
+        self._pages: list[Tensor] = []
         self.pairs: list[tuple[Tensor, Tensor]] = []
         #: For each pair in use: its value, or what to do with its first number.
         self.owners: list[Value | Callable[[float], None]] = []
 
-    def take(self, owner: Value | Callable[[float], None]) -> tuple[Tensor, Tensor]:
-        position = len(self.owners)
-        if position == len(self.pairs):
-            with torch.inference_mode(False):
-                self.pages.append(torch.zeros(2 * max(position, _FIRST_PAGE), **self._options))
-                cells = self.pages[-1].unbind()
-            self.pairs += zip(cells[::2], cells[1::2], strict=True)
-        self.owners.append(owner)
-        return self.pairs[position]
+    def grow(self) -> None:
+        with torch.inference_mode(False):
+            page = torch.zeros(2 * max(len(self.pairs), _FIRST_PAGE), **self._options)
+            cells = page.unbind()
+        self._pages.append(page)
+        self.pairs += zip(cells[::2], cells[1::2], strict=True)
 
     def in_use(self) -> Tensor:
         count = 2 * len(self.owners)
-        return (self.pages[0] if count <= 2 * _FIRST_PAGE else torch.cat(self.pages))[:count]
+        return (self._pages[0] if count <= 2 * _FIRST_PAGE else torch.cat(self._pages))[:count]
 
 
 class Ledger:
@@ -135,11 +132,15 @@ class Ledger:
         column = self._columns.get(dtype)
         if column is None:
             column = self._columns[dtype] = _Column(self._device, dtype)
-        elif len(column.owners) >= MAX_UNREAD:
-            self.settle()
+        if len(column.owners) == len(column.pairs):
+            if len(column.pairs) < MAX_UNREAD:
+                column.grow()
+            else:
+                self.settle()
         if not self._on_host:
             self._streams.add(torch.accelerator.current_stream(self._device))
-        return column.take(owner)
+        column.owners.append(owner)
+        return column.pairs[len(column.owners) - 1]
 
     def _read(self, columns: list[_Column]) -> None:
         while self._streams:
@@ -175,12 +176,13 @@ class Ledger:
 
 # The backward pass runs on a thread for each device.
 _lock = threading.RLock()
-_ledgers: dict[torch.device, Ledger] = {}
+#: None stands for the CPU, which saves making and hashing a device for every tensor.
+_ledgers: dict[torch.device | None, Ledger] = {}
 
 
 def ledger_for(tensor: Tensor) -> Ledger:
-    device = tensor.device
-    return _ledgers.get(device) or _ledgers.setdefault(device, Ledger(device))
+    device = None if tensor.is_cpu else tensor.device
+    return _ledgers.get(device) or _ledgers.setdefault(device, Ledger(tensor.device))
 
 
 def settle() -> None:

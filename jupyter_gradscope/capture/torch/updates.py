@@ -38,7 +38,7 @@ class Updates(Stepping):
         if self._recorder.tracing:
             self._before = {id(p): self._values.read(p) for p in trained_by(optimizer)}
             for value in self._before.values():
-                self._values.preserve(value, state=True)
+                self._values.holdings.preserve(value, state=True)
 
     def _record(self, optimizer: Optimizer, skipped: bool) -> None:
         update, values = self._describe(optimizer, skipped), self._values
@@ -62,4 +62,4 @@ class Updates(Stepping):
         self._recorder.add_update(update)
         for change in update.changes:
             if change.gradient:
-                values.let_go(change.gradient)
+                values.holdings.let_go(change.gradient)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,10 +17,8 @@ from ..recorder import Recorder
 from . import graph, internals, measure, readback
 from .engine import engine_for
 from .held import HeldTensor
+from .holdings import Holdings
 from .variables import Variables
-
-#: Parameters and their gradients change in every step; only small ones are worth a copy.
-_COPIED_STATE = 65_536
 
 
 @dataclass(slots=True)
@@ -41,6 +38,7 @@ class Values:
         self._recorder = recorder
         self._variables = variables
         self._marks = marks
+        self.holdings = Holdings(recorder, self.find)
         self._entries: dict[int, _Entry] = {}
         self._segment = -1
         #: For this segment: the latest value at each address, and the last write to each base.
@@ -49,6 +47,7 @@ class Values:
         self._wrapped_at: dict[Value, Site] = {}
 
     def clear(self) -> None:
+        self.holdings.clear()
         readback.close()
         for entry in list(self._entries.values()):
             if entry.segment < self._segment - 1:
@@ -105,7 +104,8 @@ class Values:
     ) -> Value:
         """A value for a tensor's present content, without remembering the tensor."""
         recorder = self._recorder
-        self._roll_over()
+        if self._segment != recorder.segment_number:
+            self._roll_over()
         plain, tracked = tensor, tensor.requires_grad
         if wrapped := internals.is_wrapped(tensor):
             plain, tracked = internals.unwrap(tensor), internals.unbatch(tensor).requires_grad
@@ -125,10 +125,7 @@ class Values:
         elif dtype in LIMITS:
             measure.probe(value, alias)
         held = value.held = HeldTensor(alias)
-        if not (shared or recorder.reserve(size := _size_of(alias))):
-            held.waiting = True
-            readback.ledger_for(alias).when_read(lambda: self._keep_if_suspect(value, held), size)
-        elif alias.layout is torch.strided:
+        if (shared or self.holdings.admit(value, held, alias)) and alias.layout is torch.strided:
             self._by_address[alias.data_ptr()] = value
         return value
 
@@ -154,66 +151,6 @@ class Values:
             for t in group
         }
         return [found.get(id(tensor)) or self.measure(tensor, shared=True) for tensor in tensors]
-
-    def _keep_if_suspect(self, value: Value, held: HeldTensor) -> None:
-        tensor = held.intact() if held.waiting else None
-        held.waiting = False
-        if tensor is None:
-            return
-        if value.finite or not self._recorder.reserve(_size_of(tensor), suspect=True):
-            held.summarise(value, with_norm=self._recorder.snapshot_due)
-            held.tensor = None
-
-    def keep_if_spoiled(
-        self, results: Sequence[Value | None], operands: Iterable[tuple[Value | None, object]]
-    ) -> None:
-        """Hold the operands that were beyond the budget, should their op have gone wrong."""
-        spares, size = [], 0
-        for value, tensor in operands:
-            held = value.held if value else None
-            if not isinstance(held, HeldTensor) or not (held.waiting or held.tensor is None):
-                continue
-            alias = held.intact()
-            if alias is None and isinstance(tensor, Tensor) and self.find(tensor) is value:
-                alias = internals.unwrap(tensor).detach()
-                size += _size_of(alias)
-            if value and alias is not None:
-                spares.append((value, HeldTensor(alias)))
-                ledger = readback.ledger_for(alias)
-        if spares:
-            ledger.when_read(functools.partial(self._keep_spares, results, spares), size)
-
-    def _keep_spares(
-        self, results: Sequence[Value | None], spares: list[tuple[Value, HeldTensor]]
-    ) -> None:
-        if all(result.finite for result in results if result):
-            return
-        for value, spare in spares:
-            lost = isinstance(value.held, HeldTensor) and value.held.tensor is None
-            tensor = spare.intact() if lost else None
-            if tensor is not None and self._recorder.reserve(_size_of(tensor), suspect=True):
-                value.held = spare
-
-    def preserve(self, value: Value, *, state: bool = False) -> None:
-        """Keep what the probe needs of a value whose tensor is about to be overwritten."""
-        held = value.held
-        if not isinstance(held, HeldTensor) or (tensor := held.tensor) is None:
-            return
-        worth_a_copy = not state or value.size <= _COPIED_STATE
-        if worth_a_copy and self._recorder.reserve(_size_of(tensor)):
-            held.copy()
-            held.waiting = False
-        elif held.waiting and not state:
-            held.copy()  # it waits in the tensor's stead
-        else:
-            held.summarise(value, with_norm=state or self._recorder.snapshot_due)
-            if readback.is_unread(value):
-                readback.ledger_for(tensor).when_read(lambda: held.summarise(value, False))
-
-    def let_go(self, value: Value) -> None:
-        """Give up a large gradient that was applied, which clearing it is meant to free."""
-        if value.size > _COPIED_STATE and value.producer is None:
-            value.held = None
 
     def written(self, tensor: Tensor) -> Value:
         """The new value of a tensor that was written in place."""
@@ -241,6 +178,7 @@ class Values:
     def _roll_over(self) -> None:
         if self._segment != self._recorder.segment_number:
             self._segment = self._recorder.segment_number
+            self.holdings.end_segment()
             self._by_address.clear()
             self._last_write.clear()
             self._wrapped_at.clear()
@@ -327,7 +265,3 @@ def is_anchor(value: Value) -> bool:
     if op is None or op.name != "identity" or not (op.scope and op.site.library):
         return False
     return "torch/_functorch" not in op.site.library.filename.replace("\\", "/")
-
-
-def _size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()

@@ -7,12 +7,12 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ...source.scopes import attributes_of, users_variables
 from ...trace import Variable
 from ..recorder import Recorder
 from . import internals, keras_internals, state
+from .identity import ByIdentity
 
 _UNNAMED = "an unnamed tensor"
 #: A longer list or dict is data, and is not searched for a tensor's name.
@@ -22,10 +22,10 @@ _SEARCHED_ITEMS = 1000
 class Variables:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._variables: Any = WeakIdKeyDictionary()
+        self._variables = ByIdentity[Tensor, Variable]()
         #: For each module, every path to it, since blocks may share one. Empty for a helper
         #: that belongs to no model and has no state.
-        self._paths: Any = WeakIdKeyDictionary()
+        self._paths = ByIdentity[nn.Module, list[str]]()
         #: A leaf that is made anew in every step is the same variable to the user.
         self._leaves: dict[str, tuple[Variable, int]] = {}
 
