@@ -70,10 +70,6 @@ class Watcher:
         undo.callback(self._close)
         internals.push_mode(mode)
 
-    @property
-    def updating(self) -> bool:
-        return bool(self._writes.update)
-
     def before_tracked_op(self) -> None:
         self._writes.end_update()
 
@@ -83,8 +79,8 @@ class Watcher:
     def after_outer_op(self, entry: Entry, args: Sequence[Any], result: Tensor) -> None:
         if entry.scope is None and not self._mode.tape.in_body:
             self._survival.inputs.note_operands(args, entry.site)
-        if entry.site in self._mode.loss_sites and result.numel() == 1 and entry.results[0]:
-            self._symptoms.note_loss(result, entry.results[0])
+        if entry.site in self._mode.loss_sites and result.numel() == 1:
+            self._symptoms.note_loss(result)
 
     def note_gradient(self, gradient: Tensor | None, replaced: bool) -> None:
         self._writes.gradients_changed |= replaced

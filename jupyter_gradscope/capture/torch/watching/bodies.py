@@ -89,7 +89,7 @@ class Bodies:
 
     def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mode, guard, entry = self._mode, self._recorder.guard, None
-        if mode.listener.updating:
+        if mode.update:
             mode.listener.before_tracked_op()
         with guard, internals.no_overrides():
             entry = mode.entry(function, CUSTOM, (*args, *kwargs.values()), {}, sys._getframe(3))

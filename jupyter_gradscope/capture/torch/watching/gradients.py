@@ -176,9 +176,10 @@ class Gradients:
 
     def _measure(self, call: _Call, args: tuple[Any, ...], result: Any) -> Pass:
         roots = [internals.unwrap(x) for x in args[0] if isinstance(x, Tensor)]
-        roots = [root for root in roots if norms.is_measurable(root)]
-        losses = [root for root in roots if root.numel() == 1 and not root.is_complex()]
-        others = [root for root in roots if not any(root is loss for loss in losses)]
+        losses: list[Tensor] = []
+        others: list[Tensor] = []
+        for root in filter(norms.is_measurable, roots):
+            (losses if root.numel() == 1 and not root.is_complex() else others).append(root)
         scaler = self._steps.scaler
         scale = None if scaler is None else internals.scale_of(scaler)
         if result:
@@ -211,7 +212,8 @@ class Gradients:
                 Value.of_norm(tuple(root.shape), measure.DTYPE_NAMES[root.dtype], norm)
             )
         for (weight, key, _), norm in zip(found, measured.numbers, strict=False):
-            light.gradients.append(Gradient(weight.target, weight.with_norm(norm)))
+            value = weight.with_norm(norm)
+            light.gradients.append(Gradient(weight.target, value))
             if not result:
-                weight.gradient = None if key in call.shares else norm
+                weight.gradient = None if key in call.shares else value
         return light

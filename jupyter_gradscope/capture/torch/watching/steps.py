@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ....trace import Change, Update
+from ....trace import Change, Update, Value
 from ...patches import Around, surround
 from ...recorder import Recorder
 from .. import internals, norms
@@ -37,7 +37,7 @@ class _Step:
     frame: object
     tensors: list[Tensor]
     weights: list[Weight]
-    gradients: list[float | None]
+    gradients: list[Value | None]
     sample: Sample
     safe: bool
     update: Update = field(init=False)
@@ -79,7 +79,8 @@ class Steps(Stepping):
         """Hand over the last update, if that has waited for a read-back."""
         step, self._unread = self._unread, None
         if step is not None:
-            norms.read(step.numbers)
+            if step.numbers.parts:
+                norms.read(step.numbers)
             self._recorder.lagging = True
             try:
                 self._hand_over(step, prompt=False)
@@ -102,31 +103,43 @@ class Steps(Stepping):
         if under_way or (closure_next and safety.is_bounded(optimizer)):
             return
         self.catch_up()
-        tensors, weights, unknown = [], [], []
-        stale = self._writes.gradients_changed
-        for tensor in trained_by(optimizer):
-            gradient = gradient_of(optimizer, tensor)
-            weight = self._weights.of(tensor) if closure_next or gradient is not None else None
-            if weight and weight.variable:
-                tensors.append(tensor)
-                weights.append(weight)
-                if weight.norm is None:
-                    unknown.append((weight, "norm", tensor))
-                if gradient is not None and (stale or weight.gradient is None):
-                    unknown.append((weight, "gradient", gradient))
-        measured = norms.read_norms([tensor for *_, tensor in unknown]) if unknown else ()
-        for (weight, field_name, _), norm in zip(unknown, measured, strict=True):
-            setattr(weight, field_name, norm)
-        bounds = [weight.norm or 0 for weight in weights] + [w.gradient or 0 for w in weights]
-        largest = math.fsum(bounds) if all(map(math.isfinite, bounds)) else math.inf
+        writes = self._writes
+        if writes.gradients_changed:
+            self._weights.forget_gradients()
+        tensors, weights = self._read_weights(optimizer, closure_next)
+        # A sum, unlike `max`, passes a NaN on.
+        largest = sum([v.high for w in weights for v in (w.latest, w.gradient) if v])
         safe = self._survival.before_step(optimizer, closure_next, largest)
-        exact = stale or not (self._writes.clipped or self._writes.scaled or closure_next)
+        exact = writes.gradients_changed or not (writes.clipped or writes.scaled or closure_next)
         sample = self._samples.get(optimizer)
         if sample is None or not sample.is_of(tensors):
             sample = self._samples[optimizer] = Sample(tensors)
         sample.take()
         gradients = [weight.gradient if exact else None for weight in weights]
         self._running = _Step(optimizer, self._step, tensors, weights, gradients, sample, safe)
+
+    def _read_weights(
+        self, optimizer: Optimizer, closure_next: bool
+    ) -> tuple[list[Tensor], list[Weight]]:
+        """Those that the step will move, with their norms and their gradients' made known."""
+        tensors, weights, unknown = [], [], []
+        for tensor in trained_by(optimizer):
+            gradient = gradient_of(optimizer, tensor)
+            weight = self._weights.of(tensor) if closure_next or gradient is not None else None
+            if weight and weight.variable:
+                tensors.append(tensor)
+                weights.append(weight)
+                if weight.latest is None:
+                    unknown.append((weight, tensor, True))
+                if weight.gradient is None and gradient is not None:
+                    unknown.append((weight, gradient, False))
+        measured = norms.read_norms([tensor for _, tensor, _ in unknown]) if unknown else ()
+        for (weight, _, is_weight), norm in zip(unknown, measured, strict=True):
+            if is_weight:
+                weight.latest = weight.with_norm(norm, weight.variable)
+            else:
+                weight.gradient = weight.with_norm(norm)
+        return tensors, weights
 
     def _finish(self, optimizer: Optimizer, skipped: bool) -> None:
         if self._running and self._running.safe:  # so its gradients were finite
@@ -169,19 +182,15 @@ class Steps(Stepping):
         ):
             variable = weight.variable
             assert variable is not None
-            before = None if weight.norm is None else weight.with_norm(weight.norm, variable)
-            applied = None if gradient is None else weight.with_norm(gradient)
-            changes.append(
-                Change(variable, before, applied, weight.with_norm(norm, variable), size=size)
-            )
-            weight.norm = norm
+            before, weight.latest = weight.latest, weight.with_norm(norm, variable)
+            changes.append(Change(variable, before, gradient, weight.latest, size=size))
         if not math.isfinite(sum(numbers) + sum(state)):
             self._in_full(step, prompt)
         self._recorder.add_update(step.update)
 
     def _in_full(self, step: _Step, prompt: bool) -> None:
         """What a full check would have recorded, with the ops that went into a bad gradient."""
-        find: Callable[[Any], Any] = self._taping.tape.find
+        find = self._taping.tape.find
         gradients = [
             gradient_of(step.optimizer, tensor) if prompt else None for tensor in step.tensors
         ]

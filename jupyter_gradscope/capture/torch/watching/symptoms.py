@@ -57,8 +57,9 @@ class Symptoms:
     def is_full(self) -> bool:
         return len(self._losses) >= MAX_LOSSES
 
-    def note_loss(self, loss: Tensor, slot: Slot) -> None:
-        self._losses.append(_Loss(loss.detach(), slot, self._survival.inputs.so_far()))
+    def note_loss(self, loss: Tensor) -> None:
+        if slot := self._mode.tape.find(loss):
+            self._losses.append(_Loss(loss.detach(), slot, self._survival.inputs.so_far()))
 
     def maker_of(self, root: Tensor) -> Op | None:
         """The op that made a loss, before any scaling. Its later results are losses too."""
@@ -76,14 +77,18 @@ class Symptoms:
         if differentiated:
             del self._losses[-1:]  # the gradient call speaks for its own
         self._buffers = [b for b in self._survival.journal.buffers() if b.now.is_floating_point()]
-        self._pending = (
-            norms.numbers_of([loss.number for loss in self._losses]),
-            norms.norms_of([buffer.now for buffer in self._buffers]),
-        )
+        self._pending = ()
+        if self._losses or self._buffers:
+            self._pending = (
+                norms.numbers_of([loss.number for loss in self._losses]),
+                norms.norms_of([buffer.now for buffer in self._buffers]),
+            )
         return self._pending
 
     def findings(self, site: Site) -> Findings:
         """Once what `measure` gave has been read."""
+        if not self._pending:
+            return Findings([], [])
         losses, buffers = (pending.numbers for pending in self._pending)
         bad = [loss for loss, x in zip(self._losses, losses, strict=True) if not math.isfinite(x)]
         spoiled = [

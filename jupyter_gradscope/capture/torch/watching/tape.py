@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,6 +26,8 @@ MAX_CHAPTERS = 12
 SMALL = 2**16
 #: A longer list is searched for tensors only if it starts with one.
 _SEARCHED_LENGTH = 32
+_LAST_READ = operator.attrgetter("last_read")
+_CONSTANTS = frozenset({int, float, bool, str, slice, type(None), torch.Size, torch.dtype})
 
 #: The running module and those around it.
 Scope = tuple[nn.Module, "Scope"] | None
@@ -134,10 +138,12 @@ class Tape:
 
     def refer(self, argument: Any) -> Any:
         """An argument with slots for its tensors."""
+        if type(argument) in _CONSTANTS:
+            return argument
         if isinstance(argument, Tensor):
             slot = self.chapter.slots.get(id(argument))
             return slot if slot is not None and slot() is argument else self._meet(argument)
-        if isinstance(argument, tuple | list) and type(argument) is not torch.Size:
+        if isinstance(argument, (tuple, list)):
             kind = list if isinstance(argument, list) else tuple
             if len(argument) <= _SEARCHED_LENGTH or isinstance(argument[0], Tensor | None):
                 return kind(map(self.refer, argument))
@@ -193,7 +199,7 @@ class Tape:
         earlier.append(old)
         if len(earlier) > RECENT_CHAPTERS:
             # The first stays: what is computed before the loop may be read at any time.
-            idle = min(list(earlier)[1:], key=lambda chapter: chapter.last_read)
+            idle = min(itertools.islice(earlier, 1, None), key=_LAST_READ)
             if idle.last_read <= old.number - RECENT_CHAPTERS or len(earlier) > MAX_CHAPTERS:
                 earlier.remove(idle)
 

@@ -20,20 +20,18 @@ from ..catalogue import Kind
 from ..stand_in import caller_of, stand_in_for
 from .places import Places
 from .plans import UNKNOWN, Plan, Role, plan_of, targets_of
-from .tape import Entry, Tape
+from .tape import Entry, Slot, Tape
 
 #: Bytes of data after which a stretch that has no gradient, such as an evaluation, ends a chapter.
 MAX_UNTRACKED_BYTES = 64 * 2**20
 MAX_CHAPTER_BYTES = 2**30
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _SILENT, _OP = Role.SILENT, Role.OP
+_PLAIN = (Tensor,)
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Listener(Protocol):
-    #: Whether a hand-written update has begun.
-    updating: bool
-
     def before_tracked_op(self) -> None: ...
 
     def before_write(self, target: Tensor, entry: Entry) -> None: ...
@@ -56,6 +54,8 @@ class Taping(TorchFunctionMode):
         self.places = Places(recorder)
         #: Set during a replay.
         self.paused = False
+        #: The weights that a hand-written update has written so far.
+        self.update: dict[int, Any] = {}
         #: Where the losses of earlier gradient calls were made.
         self.loss_sites: set[object] = set()
         self._untracked_ops = self._size_when_tracked = 0
@@ -72,19 +72,19 @@ class Taping(TorchFunctionMode):
             plan = plan_of(func)
         except TypeError:  # an unhashable callable
             plan = UNKNOWN
-        recorder, entry = self._recorder, None
+        role, recorder, entry = plan.role, self._recorder, None
         try:
-            if plan.role is _SILENT:
+            if role is _SILENT:
                 return func(*args, **kwargs)
             caller = caller_of(sys._getframe(1))
             if recorder.live and not self.paused:
-                if self.listener.updating and _is_tracked(plan, args):
+                if self.update and _is_tracked(plan, args):
                     self.listener.before_tracked_op()
                 try:
-                    with internals.no_overrides():
-                        if plan.role is _OP:
-                            entry = self._begin(plan, func, args, kwargs, caller)
-                        else:
+                    if role is _OP and (not types or types == _PLAIN):
+                        entry = self._begin(plan, func, args, kwargs, caller)
+                    else:
+                        with internals.no_overrides():  # a subclass must not see our own calls
                             entry, args = self._begin_special(plan, func, args, kwargs, caller)
                 except Exception as fault:
                     recorder.give_up(fault)
@@ -96,11 +96,14 @@ class Taping(TorchFunctionMode):
             raise
         if entry is not None:
             try:
-                with internals.no_overrides():
+                if type(result) is Tensor and (not types or types == _PLAIN):
                     self.finish(entry, args, result)
+                else:
+                    with internals.no_overrides():
+                        self.finish(entry, args, result)
             except Exception as fault:
                 recorder.give_up(fault)
-        elif plan.role is Role.READ_GRADIENT:
+        elif role is Role.READ_GRADIENT:
             self.listener.note_gradient(result, replaced=False)
         return result
 
@@ -117,8 +120,8 @@ class Taping(TorchFunctionMode):
         entry = Entry(
             function,
             kind,
-            [refer(argument) for argument in args],
-            {key: refer(argument) for key, argument in kwargs.items()} if kwargs else kwargs,
+            list(map(refer, args)),
+            dict(zip(kwargs, map(refer, kwargs.values()), strict=True)) if kwargs else kwargs,
             places.site_of(caller),
             places.scope,
             torch.is_grad_enabled(),
@@ -131,7 +134,10 @@ class Taping(TorchFunctionMode):
     def finish(self, entry: Entry, args: Sequence[Any], result: Any) -> None:
         tape = self.tape
         if isinstance(result, Tensor):
-            entry.results = (None if tape.find(result) else tape.add(result),)
+            slots, key = tape.chapter.slots, id(result)
+            if (known := slots.get(key)) is None or known() is not result:
+                slot = slots[key] = Slot(result)
+                entry.results = (slot,)
         elif results := tensors_in(result):
             entry.results = [None if tape.find(each) else tape.add(each) for each in results]
             result = results[0]
@@ -144,7 +150,7 @@ class Taping(TorchFunctionMode):
             self._untracked_ops += 1
             grown = tape.chapter.size - self._size_when_tracked
             is_long = self._untracked_ops > MAX_UNTRACKED_OPS or grown > MAX_UNTRACKED_BYTES
-        if is_long and not (tape.in_body or self.listener.updating):
+        if is_long and not (tape.in_body or self.update):
             self.end_chapter()
 
     def end_chapter(self) -> None:
@@ -186,6 +192,8 @@ class Taping(TorchFunctionMode):
         """The result of a call that gets no entry is an outside tensor, and is kept as it is."""
         tape, taped = self.tape, False
         match plan.role:
+            case Role.OP:
+                taped = True
             case Role.READ_GRADIENT:
                 taped = tape.in_body  # a checkpoint passes on its input's
             case Role.ALLOCATE:

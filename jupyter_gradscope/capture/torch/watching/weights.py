@@ -22,12 +22,13 @@ class Weight:
     #: As the target of a gradient, with no numbers.
     target: Value
     #: After the last update.
-    norm: float | None = None
-    #: The norm of `.grad`, while that is known.
-    gradient: float | None = None
+    latest: Value | None = None
+    #: Its `.grad`, while that is known.
+    gradient: Value | None = None
 
     def with_norm(self, norm: float, variable: Variable | None = None) -> Value:
-        return Value.of_norm(self.target.shape, self.target.dtype, norm, variable)
+        target = self.target
+        return Value.of_norm(target.shape, target.dtype, norm, variable)
 
 
 class Weights:
@@ -55,4 +56,8 @@ class Weights:
 
     def forget_norms(self) -> None:
         for weight in list(self._known.values()):
-            weight.norm = weight.gradient = None
+            weight.latest = weight.gradient = None
+
+    def forget_gradients(self) -> None:
+        for weight in list(self._known.values()):
+            weight.gradient = None

@@ -54,7 +54,7 @@ class Writes:
         #: Hands over the previous update, if that is still to be done.
         self.catch_up: Callable[[], None] = lambda: None
         #: The hand-written update that has begun.
-        self.update: dict[int, _Written] = {}
+        self._update: dict[int, _Written] = mode.update
         #: Whether there is a gradient that no update has used yet.
         self.gradient_waits = False
         #: What has happened to the gradients since they were measured.
@@ -85,19 +85,19 @@ class Writes:
 
     def after_update(self) -> None:
         self.gradient_waits = self.gradients_changed = self.clipped = self.scaled = False
-        self.update = {}
+        self._update.clear()
         self._mode.end_chapter()
 
     def end_update(self) -> None:
         """Record the hand-written update, if there is one. Raises if it stops the run."""
-        if self.update and self._recorder.live:
+        if self._update and self._recorder.live:
             self.record_update()
             self._recorder.raise_if_stopped()
 
     def record_update(self) -> None:
-        if self.update:
+        if self._update:
             with self._recorder.guard, internals.unobserved():
-                self._record(list(self.update.values()))
+                self._record(list(self._update.values()))
             if not self._recorder.stopped:
                 self._survival.after_healthy_update()
 
@@ -117,7 +117,7 @@ class Writes:
             self._recorder.before_change("torch", tensor)
             copy = survival.before_write(tensor)
             if weight.variable:
-                self.update[key] = _Written(tensor, weight, copy, entry.site)
+                self._update[key] = _Written(tensor, weight, copy, entry.site)
             return copy
         if not is_plain(tensor):
             return None
@@ -131,7 +131,7 @@ class Writes:
         return tensor.detach().clone()
 
     def _record(self, written: list[_Written]) -> None:
-        self.update = {}
+        self._update.clear()
         self.catch_up()
         with torch.no_grad():
             befores = [w.tensor if w.before is None else w.before for w in written]
@@ -149,7 +149,7 @@ class Writes:
             assert variable is not None
             values = weight.with_norm(old, variable), None, weight.with_norm(new, variable)
             update.changes.append(Change(variable, *values, size=None if before is None else size))
-            weight.norm = weight.gradient = None
+            weight.latest = weight.gradient = None
             if not math.isfinite(new):
                 spoiled.append(Spoiled(variable, tensor, site))
         if spoiled:
