@@ -194,3 +194,10 @@ def test_a_stop_does_not_undo_what_was_done_between_steps(guard):
 
     stopped(guard, run)
     assert weight.tolist() == [0.5, 0.5]
+
+
+@guards
+def test_inputs_without_a_variable_are_named_as_written(guard):
+    model, data = nn.Linear(2, 1), [{"x": torch.full((3, 2), math.nan), "y": torch.ones(3, 1)}]
+    report = stopped(guard, lambda: (model(data[0]["x"].float()) - data[0]["y"]).sum().backward())
+    assert list(report.batch) == ["data[0]['x']", "data[0]['y']"]

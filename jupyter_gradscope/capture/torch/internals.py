@@ -35,6 +35,7 @@ in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 _dispatch_modes = _C._len_torch_dispatch_stack
 no_overrides: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 no_autocast: Callable[[], AbstractContextManager[object]] = _C._DisableAutocast
+_HAS_MPS = torch.backends.mps.is_built()
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -92,7 +93,7 @@ def is_same_view(one: Tensor, other: Tensor) -> bool:
 
 
 def is_autocast_on() -> bool:
-    return bool(_C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps"))
+    return bool(_C._is_any_autocast_enabled() or (_HAS_MPS and torch.is_autocast_enabled("mps")))
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
@@ -259,6 +260,9 @@ def push_mode(mode: TorchFunctionMode) -> bool:
     It goes beneath the user's own, which pop whatever is on top when they end, but above the
     default device's, which insists on being at the bottom.
     """
+    if not _C._len_torch_function_stack():
+        _C._push_on_torch_function_stack(mode)
+        return True
     modes = _modes()
     if mode in modes:
         return False
@@ -269,6 +273,10 @@ def push_mode(mode: TorchFunctionMode) -> bool:
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
     """Take a mode out from wherever it is in this thread's stack; false if it was not there."""
+    count = _C._len_torch_function_stack()
+    if count and _C._get_function_stack_at(count - 1) is mode:
+        _C._pop_torch_function_stack()
+        return True
     modes = _modes()
     if mode not in modes:
         return False
