@@ -21,7 +21,7 @@ from .engine import engine_for
 from .forward import ForwardMode
 from .held import HeldTensor
 from .internals import Node
-from .values import Values
+from .values import Values, is_anchor
 
 Gradients = Sequence[Tensor | None]
 #: Their backward passes on the very numbers that it got, which need no second probe.
@@ -111,6 +111,8 @@ class Backward:
                 known = self._values.find(leaf)
                 if nested and known and known.producer and known.producer.name == "identity":
                     continue  # a checkpoint's own copy of its input
+                if known and is_anchor(known):
+                    continue
                 hook = functools.partial(self._guarded, self._reach_leaf, leaf)
                 handles.append(node.register_prehook(hook))
             elif (mark := self._marks.of(node)) and (mark.entries or mark.exits or create_graph):
