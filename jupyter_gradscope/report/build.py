@@ -100,7 +100,8 @@ def _finding(
         " ".join(filter(None, (diagnosis.advice, "" if fixes else _hands_off(diagnosis)))),
         diagnosis.op.scope if diagnosis.op else "",
         diagnosis.spoiled_at is not None,
-        location_of(site.library) if site.library else None,
+        # Beneath an optimizer's step or a gradient call lies only the framework's own plumbing.
+        location_of(site.library) if site.library and (diagnosis.op or not locations) else None,
         # A magic's own line, which only hands its body to IPython, has no source.
         tuple(caller for caller in locations[1:] if caller.source),
         tuple(diagnosis.path),
@@ -173,4 +174,4 @@ def _aftermath(diagnosis: Diagnosis, trace: Trace, circumstances: Circumstances)
         and kept_step is not None
         and kept_step <= trace.step_of(diagnosis.moment)
     ):
-        yield f"report.restore() goes back to step {kept_step:,}, before this began."
+        yield f"report.restore() goes back to step {kept_step:,}, before this began; resume there."

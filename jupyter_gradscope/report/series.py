@@ -75,8 +75,9 @@ def collect(
 def _by_interest(trace: Trace, focus: Moment | None) -> list[Course]:
     """The first keeps the plain names: the one with the finding, or else the one most used."""
 
-    def rank(course: Course) -> tuple[bool, int]:
-        return all(each.moment != focus for each in course.snapshots), -course.count
+    def rank(course: Course) -> tuple[bool, bool, int]:
+        elsewhere = all(each.moment != focus for each in course.snapshots)
+        return elsewhere, not course.snapshots, -course.count
 
     return sorted(trace.courses.values(), key=rank)
 

@@ -27,6 +27,8 @@ class Stop(NamedTuple):
 
     @property
     def outcome(self) -> str:
+        if self.resume_step is not None and self.cause.mechanism is Mechanism.STEP_SIZE:
+            return f"Stopped at step {self.step:,}, with weights that are finite but far astray."
         if self.resume_step is not None:
             return (
                 f"Stopped at step {self.step:,}, with the weights, optimizer state and buffers as "
@@ -50,7 +52,12 @@ def lead_up(diagnosis: Diagnosis, trace: Trace) -> str:
     if len(points) < 2:
         return ""
     first, last = (trace.step_of(point.moment) for point in (points[0], points[-1]))
-    losses = ", ".join(number(point.loss) for point in points if point.loss is not None)
-    norms = ", ".join(number(point.gradient_norm) for point in points)
+    losses = ", ".join(_brief(point.loss) for point in points if point.loss is not None)
+    norms = ", ".join(_brief(point.gradient_norm) for point in points)
     when = f"steps {first:,} to {last:,}" if last > first else f"step {last:,}"
     return f"Before it, in {when}: {f'loss {losses}; ' if losses else ''}gradient norm {norms}."
+
+
+def _brief(x: float) -> str:
+    """Three digits, also next to 1, where `number` would give nine."""
+    return number(float(f"{x:.3g}"))

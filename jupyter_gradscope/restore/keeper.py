@@ -38,6 +38,8 @@ class Keeper:
         self._limit = read_limit()
         self._snapshot = Snapshot()
         self._seen = weakref.WeakValueDictionary[int, object]()
+        #: The step that the snapshot goes back to; None if there is no snapshot.
+        self.step: int | None = None
         #: A later copy, which a watch does not trust yet.
         self._draft: Snapshot | None = None
         self._started = False
@@ -46,11 +48,6 @@ class Keeper:
         self._inherited = False
         self._room_for_frozen = True
         self._refusal = None if self._limit else f"{LIMIT_VARIABLE} is 0"
-
-    @property
-    def step(self) -> int | None:
-        """The step that the snapshot goes back to; None if there is none."""
-        return self._snapshot.step if self._snapshot.entries and not self._refusal else None
 
     def decline(self, reason: str) -> None:
         """Take no snapshot. Call it before anything is noted."""
@@ -102,7 +99,8 @@ class Keeper:
         if draft := self._draft:
             for owner, entry in draft.living():
                 self._snapshot.put(owner, entry.part, entry.saved, entry.size, entry.healthy)
-            self._snapshot.step, self._inherited = draft.step, False
+            self.step = self._snapshot.step = draft.step
+            self._inherited = False
         self.discard_draft()
 
     def discard_draft(self) -> None:
@@ -128,7 +126,7 @@ class Keeper:
 
     def _start(self) -> None:
         """Free the previous snapshot before filling this one, unless its model is spoiled."""
-        self._started = True
+        self._started, self.step = True, 0
         earlier = Snapshot.current
         if earlier and any(_mends(earlier, *pair) for pair in earlier.living()):
             self._earlier = earlier
@@ -158,7 +156,7 @@ class Keeper:
 
     def _refuse(self, needed: int) -> None:
         total = (self._snapshot.size + needed) / 2**20
-        self._snapshot = Snapshot()
+        self._snapshot, self.step = Snapshot(), None
         self._refusal = (
             f"the model and its training state take at least {total:,.1f} MB, over the snapshot "
             f"limit of {self._limit:,g} MB, which the environment variable {LIMIT_VARIABLE} sets"
