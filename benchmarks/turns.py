@@ -85,9 +85,10 @@ def _row(workload: Workload, target: Target, times: Mapping[str, list[float]]) -
     ratios = "".join(
         f", {each} {mean(each) / mean('plain'):.2f}×" for each in (against, way) if each != "plain"
     )
+    extra = sum(times[way][early]) - sum(times[against][early])  # most of it is compilation
     detail = (
         f"steps {first}-{last}: plain {mean('plain') * 1e3:.3g} ms{ratios}; "
-        f"before them {mean(way, early) / mean(against, early):.2f}× {against}"
+        f"before them {mean(way, early) / mean(against, early):.2f}× {against}, {extra:+.1f} s"
     )
     ratio = mean(way) / mean(against)
     return Row(f"{workload.name}-{way}", ratio, target.limit, f"× {against}", detail)

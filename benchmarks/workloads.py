@@ -12,6 +12,8 @@ def _tensorflow(watch: float | None, *more: Target) -> list[Target]:
 
 
 _NEAR_PLAIN = Target("check", "plain", 1.5)
+_JAX = [Target("check", "plain", 2), Target("watch", "plain", 1.75)]
+_JAX_UNBOUND = [target._replace(limit=None) for target in _JAX]
 
 WORKLOADS = {
     "torch": [
@@ -23,5 +25,9 @@ WORKLOADS = {
         Workload("tf-mlp", "in_tensorflow.mlp", _tensorflow(1.75), turn=50, warm_up=4, timed=16),
         Workload("tf-cnn", "in_tensorflow.cnn", _tensorflow(1.15, _NEAR_PLAIN), 8, 8, 24),
         Workload("tf-tape", "in_tensorflow.tape", _tensorflow(1.75), turn=4, warm_up=8, timed=16),
+    ],
+    "jax": [
+        Workload("jax-mlp", "in_jax.mlp", _JAX, turn=50, warm_up=4, timed=36),
+        Workload("jax-tiny", "in_jax.tiny", _JAX_UNBOUND, turn=50, warm_up=4, timed=36),
     ],
 }

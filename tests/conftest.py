@@ -146,6 +146,25 @@ def step(x):
         "tf.sqrt(tf.reduce_sum(squares))",
         "w.numpy().tolist()",
     ),
+    Programs(
+        "jax",
+        """import jax, jax.numpy as jnp
+w = jnp.array([1.0, 2.0])
+velocity = jnp.zeros(2)
+def distance(x, at=None):
+    squares = ((w if at is None else at) - jnp.array(x)) ** 2
+    return jnp.sqrt(jnp.sum(squares))
+def objective(w, x):
+    loss = distance(x, w)
+    return loss
+def step(x):
+    global w, velocity
+    velocity = 0.5 * velocity + jax.grad(objective)(w, x)
+    w = w - 0.25 * velocity
+""",
+        "jnp.sqrt(jnp.sum(squares))",
+        "w.tolist()",
+    ),
 ]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..source import NOWHERE, assigned_to, place_of
 from ..trace import Array, Moment, Op, Pass, Phase, Trace, Update, Value, probe, vocabulary
-from . import arrivals, backflow, flow, reasons, wording
+from . import arrivals, backflow, flow, reasons, whereabouts, wording
 from .backflow import Birth
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
 from .masks import Masks
@@ -60,6 +60,7 @@ def blame_gradient(trace: Trace, call: Pass, birth: Birth) -> Diagnosis:
             reason = reasons.slope_reason(backward, position)
         title = f"{symptom}, born in {op.name}'s backward"
         diagnosis = diagnose_op(trace, op, Phase.BACKWARD, Mechanism.SLOPE, title, reason)
+        diagnosis.sentences += whereabouts.describe(op, gradient)
         diagnosis.path = [step.name for step in birth.path]
         diagnosis.hidden_by = _find_selection(trace, op)
         if gradient and not gradient.has_nan and (turn := _turns_to_nan(call, birth)):
@@ -119,6 +120,7 @@ def _blame_origin(trace: Trace, origin: Origin, symptom: str) -> Diagnosis:
         reason = reasons.value_reason(op, value, origin.elements, origin.mask)
         title = f"{symptom}, born in {op.name}"
         diagnosis = diagnose_op(trace, op, Phase.FORWARD, Mechanism.VALUE, title, reason)
+        diagnosis.sentences += whereabouts.describe(op, value, origin.elements)
         turn = next((step for step in origin.path if any(v.has_nan for v in step.outputs)), op)
         if turn is not op:
             diagnosis.sentences.append(f"{wording.mention(turn)} turns that into NaN.")

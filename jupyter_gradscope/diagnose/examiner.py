@@ -41,7 +41,8 @@ class Examiner:
     def examine(self, trace: Trace) -> list[Diagnosis]:
         """The new causes in the segment that has just ended."""
         damage, self.fresh = self._damage, []
-        if self._watching and _is_routine(trace.latest):
+        # A check's update is followed even so: it shows whether a large gradient was clipped.
+        if (self._watching or trace.latest.passes) and _is_routine(trace.latest):
             return []
         # Once the weights are spoiled everything is NaN, and none of it is news.
         spoiled = damage and (damage.spoiled_at or damage.mechanism is Mechanism.SPOILED_BEFORE)
@@ -122,7 +123,7 @@ class Examiner:
 
 
 def _is_routine(segment: Segment) -> bool:
-    """Whether a watch has found nothing in it worth a second look."""
+    """Whether its light calls and its update hold nothing worth a second look."""
     if segment.ops or segment.failure or segment.alarm:
         return False
     if any(call.lost or not call.light for call in segment.passes):

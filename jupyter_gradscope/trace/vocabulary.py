@@ -10,6 +10,8 @@ name in snake case. Operands come in the order of the mathematics, whatever the 
 - `index` takes x and then any index tensors; `set_index` takes (x, new values, index tensors).
 - Reductions take x first and give `axis` (a tuple, or None for all) and `keepdims` in `attrs`;
   `softmax`, `log_softmax` and `cumsum` give `axis` too.
+- An op that is mapped over a batch gives `batch_axes`: for the shape of an operand or a result, the
+  axis on which the samples lie.
 - `assign`, `assign_add` and `assign_sub` take (old content, operand).
 """
 

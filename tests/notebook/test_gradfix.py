@@ -129,6 +129,8 @@ def test_an_edit_that_needs_its_cell_run_again_says_so_and_runs_nothing(notebook
 
 
 def test_an_optimizer_takes_a_new_setting_and_keeps_its_state(notebook, trainer):
+    if trainer.name == "jax":
+        pytest.skip("in JAX an optimizer is no object that holds its state")
     cell = trainer.setup.replace("SGD", "Adam").replace(", momentum=0.5", "")
     name = "eps" if trainer.name == "torch" else "epsilon"
     outcome = edit(

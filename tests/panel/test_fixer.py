@@ -44,7 +44,8 @@ def test_a_refusal_changes_nothing(notebook, trainer, why):
     if why == "redefined":
         notebook.run("def distance(x): return 0")
     if why == "have changed":
-        notebook.run("w.assign([7.0, 7.0]) if hasattr(w, 'assign') else w.data.fill_(7.0)")
+        writes = {"torch": "w.data.fill_(7.0)", "tensorflow": "w.assign([7.0, 7.0])"}
+        notebook.run(writes.get(trainer.name, "w = jnp.full(2, 7.0)"))
     before = repr(notebook.run("weights()")), notebook["distance"].__code__
     text = trainer.setup + ("print(1)" if why == "edited since" else "")
     with pytest.raises(Refusal, match=why):

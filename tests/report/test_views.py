@@ -36,7 +36,9 @@ def test_the_text_marks_the_culprit_and_shows_the_fix(notebook, trainer):
         "  Cell [2], line 6, in distance",
         f"      return {trainer.culprit}",
         f"             {'^' * len(trainer.culprit)}",
-        "  Called from: Cell [2], line 9, in step: loss = distance(x)",
+        "  Called from: Cell [2], line 8, in objective: loss = distance(x, w)"
+        if trainer.name == "jax"
+        else "  Called from: Cell [2], line 9, in step: loss = distance(x)",
     ]
     fix = report.findings[0].fixes[0]
     for shown in (str(report), Page(report._repr_html_()).text):

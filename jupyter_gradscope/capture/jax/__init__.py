@@ -9,6 +9,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from ..recorder import Recorder
+from . import internals
 from .deriving import hook_differentiation
 from .hooks import hook_evaluation
 from .retracing import hook_tracing
@@ -16,6 +17,7 @@ from .session import Session
 
 
 def attach(recorder: Recorder, undo: ExitStack) -> None:
+    undo.callback(internals.forget_paths)
     hook_differentiation(recorder, undo)
     hook_tracing(recorder, undo)
     hook_evaluation(recorder, undo, Session(recorder, undo))

@@ -86,7 +86,7 @@ def hook_differentiation(recorder: Recorder, undo: ExitStack) -> None:
             others = others if tape else []
             derivation = Derivation(
                 tape,
-                *names.of(primals.unflatten()),
+                *names.of(function, primals.unflatten()),
                 _read_inputs(linear),
                 _frozen(tape, len(primals)),
                 len(results),
@@ -118,6 +118,7 @@ def hook_differentiation(recorder: Recorder, undo: ExitStack) -> None:
 
     patch(undo, *internals.LINEARIZATION, linearize_taped)
     patch(undo, *internals.PULLBACK, pull_back_marked)
+    patch(undo, *internals.BATCHING, internals.noting_batch_axes(getattr(*internals.BATCHING)))
 
 
 def _parts(forward: _Forward, cotangents: Any, gradients: list[Tensor]) -> Parts[Tensor] | None:
@@ -156,19 +157,21 @@ class _Names:
     def __init__(self) -> None:
         self._known: dict[Any, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
-    def of(self, trees: tuple[Any, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """For each leaf, the name of its tree and its path."""
+    def of(self, function: Any, trees: tuple[Any, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """For each leaf, the name of its tree and its path, as in `params` and `.Dense_0.bias`."""
         frame = caller_frame()
         key = frame.f_code, frame.f_lasti, jax.tree.structure(trees)
         if key not in self._known:
-            given = internals.differentiated_arguments() or trees
+            given, parameters = internals.differentiated_arguments(function)
             variables = users_variables(frame)
             names, paths = [], []
-            for position, tree in enumerate(given):
-                held = (name for name, thing in variables if thing is tree)
-                name = next(held, None) or ("params" if len(given) == 1 else f"params[{position}]")
+            for position, (tree, parameter) in enumerate(zip(given, parameters, strict=True)):
+                held = [name for name, thing in variables if thing is tree]
+                name = parameter if parameter in held else next(iter(held), parameter)
                 for path, _ in jax.tree.leaves_with_path(trees[position]):
-                    names.append(name)
-                    paths.append(jax.tree_util.keystr(path))
+                    keys = [jax.tree_util.keystr([step], simple=True) for step in path]
+                    names.append(name or f"argument{position}")
+                    # Flax keeps each array in a box.
+                    paths.append("".join(f".{key}" for key in keys).removesuffix(".value"))
             self._known[key] = tuple(names), tuple(paths)
         return self._known[key]

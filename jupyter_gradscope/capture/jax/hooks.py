@@ -51,4 +51,4 @@ def hook_evaluation(recorder: Recorder, undo: ExitStack, session: Session) -> No
     patch(undo, *internals.JIT_CALL, call_jit_slowly)
     patch(undo, *internals.EVALUATION, evaluate_watched)
     patch(undo, *internals.COMPILED_CALL, call_compiled_noted)
-    internals.leave_fast_paths()
+    internals.forget_paths()

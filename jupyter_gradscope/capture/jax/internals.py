@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 
@@ -47,6 +47,7 @@ BODY_TRACE = _partial_eval, "trace_to_jaxpr"
 EVALUATION = _core.EvalTrace, "process_primitive"
 LINEARIZATION = _ad, "linearize"
 PULLBACK = _api, "_vjp3_bwd"
+BATCHING = _batching.BatchTrace, "process_primitive"
 COMPILED_CALL = _stages.Compiled, "__call__"
 
 #: JAX rewords these in the function that `JIT_CALL` names.
@@ -59,8 +60,13 @@ REWORDED_ERRORS = (
 TRACERS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
 
 
-def leave_fast_paths() -> None:
-    """Make each jitted function come through Python again. Nothing is traced or compiled anew."""
+def forget_paths() -> None:
+    """Make each jitted function come through Python again, to be given a fast path or denied one.
+
+    Nothing is traced or compiled anew.
+    """
+    _pjit._cpp_pjit_cache_fun_only.clear()
+    _pjit._cpp_pjit_cache_explicit_attributes.clear()
     _jax.PjitFunctionCache.clear_all()
 
 
@@ -72,7 +78,12 @@ def call_jit(traced: Any, arguments: Sequence[Tensor]) -> tuple[Any, ...]:
     """What `JIT_CALL` returns, by way of `EVALUATION` and with no fast path for the next call."""
     for argument in arguments:
         _dispatch.check_arg(argument)
-    flat = jit_p.bind(*arguments, **traced.params)
+    if traced.params["jaxpr"].jaxpr.is_high or not all(
+        type(x) is _jax.ArrayImpl for x in arguments
+    ):
+        flat = jit_p.bind(*arguments, **traced.params)
+    else:  # `bind` would change nothing, and takes as long as a small step
+        flat = core.eval_trace.process_primitive(jit_p, arguments, traced.params)
     results = traced.out_tree.unflatten(flat)
     return results, flat, traced.out_tree, arguments, traced.params["jaxpr"], None, None, []
 
@@ -155,12 +166,22 @@ def is_staging() -> bool:
     return trace is not None
 
 
-def differentiated_arguments() -> tuple[Any, ...]:
-    """The trees that the running `jax.vjp` was given, before JAX built them anew."""
+def differentiated_arguments(function: Any) -> tuple[Sequence[Any], Sequence[str]]:
+    """The trees that the running `jax.vjp` was given, and the function's names for them."""
     frame: Any = sys._getframe()
-    while frame and not (frame.f_code.co_name == "vjp" and frame.f_globals is vars(_api)):
+    while not (frame.f_code.co_name == "vjp" and frame.f_globals is vars(_api)):
         frame = frame.f_back
-    return tuple(frame.f_locals["primals"]) if frame else ()
+    trees = frame.f_locals["primals"]
+    positions: Sequence[int] = range(len(trees))
+    while frame.f_back.f_code.co_name == "reraise_with_filtered_traceback":
+        frame = frame.f_back
+    if frame.f_back.f_code.co_name == "value_and_grad_f":
+        function, chosen = (frame.f_back.f_locals[name] for name in ("fun", "argnums"))
+        positions = [chosen] if isinstance(chosen, int) else chosen
+    signature = _api_util.fun_signature(function)
+    listed = signature.parameters.values() if signature else ()
+    names = dict(enumerate(each.name for each in listed if each.kind <= each.POSITIONAL_OR_KEYWORD))
+    return trees, [names.get(position, "") for position in positions]
 
 
 def forget_results(functions: Sequence[Any]) -> None:
@@ -192,6 +213,57 @@ def transforms_of(source: Any) -> frozenset[str]:
     """Such as `vmap`, `jvp` and `transpose`."""
     stack = source.name_stack.stack
     return frozenset(each.name for each in stack if isinstance(each, _sources.Transform))
+
+
+class _Mapped(_sources.Transform):
+    """An entry of the name stack that shows in no name."""
+
+    #: Where the batch lies in the operands and results, by their shapes. None if two disagree.
+    axes: dict[tuple[int, ...], int | None]
+
+    def wrap(self, stack: list[str]) -> None:
+        pass
+
+
+def noting_batch_axes(process: Callable[..., Any]) -> Callable[..., Any]:
+    """For `BATCHING`: the equations that `vmap` makes do not say which axis it maps over."""
+
+    def process_noted(trace: Any, primitive: Any, operands: Sequence[Tensor], params: Any) -> Any:
+        note = _Mapped("vmap")
+        note.axes = {}
+        stack = _sources.NameStack((*_sources.current_name_stack().stack, note))
+        with _sources.set_name_stack(stack):
+            results = process(trace, primitive, operands, params)
+        for each in (*operands, *(results if primitive.multiple_results else [results])):
+            if isinstance(each, _batching.BatchTracer) and each._trace.tag is trace.tag:
+                shape, axis = getattr(each.val, "shape", ()), each.batch_dim
+                note.axes[shape] = axis if note.axes.get(shape, axis) == axis else None
+        return results
+
+    return process_noted
+
+
+def batch_axes_of(source: Any) -> dict[tuple[int, ...], int | None]:
+    notes = (each for each in source.name_stack.stack if isinstance(each, _Mapped))
+    return {shape: axis for note in notes for shape, axis in note.axes.items()}
+
+
+@contextmanager
+def rules_at_their_own_lines() -> Iterator[None]:
+    """JAX places what a `custom_vjp` rule computes at the call of the function."""
+    rules, key = _ad.primitive_transposes, _ad.custom_lin_p
+    rule, current = rules[key], _sources._source_info_context
+
+    def placed(*args: Any, **params: Any) -> Any:
+        with source_context(current.context):  # which puts it back
+            current.context = _sources.SourceInfo(None, current.context.name_stack)
+            return rule(*args, **params)
+
+    rules[key] = placed
+    try:
+        yield
+    finally:
+        rules[key] = rule
 
 
 def inner_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:

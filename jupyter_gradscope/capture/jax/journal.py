@@ -50,6 +50,11 @@ class Call:
     reviewed: bool = False
 
     @property
+    def is_intact(self) -> bool:
+        """Whether its arguments are still there: the user may delete an array."""
+        return not any(map(values.is_deleted, self.arguments))
+
+    @property
     def is_spoiled(self) -> bool:
         return not all(map(values.is_finite, self.results))
 
@@ -104,7 +109,10 @@ class Journal:
 class Review:
     """One look back. It follows what is not finite into the calls that made it."""
 
-    def __init__(self, recorder: Recorder, locator: Locator, journal: Journal) -> None:
+    def __init__(
+        self, recorder: Recorder, locator: Locator, journal: Journal, fused: bool = False
+    ) -> None:
+        self._fused = fused
         self._recorder = recorder
         self._locator = locator
         self._journal = journal
@@ -124,6 +132,7 @@ class Review:
                 lambda position: self._argument(call, position),
                 self._ops,
                 call.compiled,
+                self._fused,
             )
         return self._replays[call]
 
@@ -131,6 +140,8 @@ class Review:
         """Replay these calls to their end."""
         for call in calls:
             call.reviewed = True
+            if not call.is_intact:
+                continue
             cells = self.replay(call).cells(call.program.outputs)
             for array, cell in zip(call.results, cells, strict=True):
                 if not cell.value.finite and not values.is_finite(array):
@@ -160,7 +171,9 @@ class Review:
         if note is None or note.value:
             return note.value if note else None
         maker = note.maker() if note.maker else None
-        if not maker or maker.program.markers or note.mark.kinship is Kinship.SAME:
+        if not maker or maker.program.markers or not maker.is_intact:
+            return None
+        if note.mark.kinship is Kinship.SAME:
             return None
         finite = values.is_finite(array)
         # Outside a gradient call each op is a call, and a fix needs the formula around the NaN.

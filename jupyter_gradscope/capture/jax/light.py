@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...trace.statistics import sample_stride
+from ...trace.statistics import Array, sample_stride
 from .internals import Tensor
 from .kernels import ours
 from .program import Environment, Program
@@ -39,35 +39,32 @@ def compile_variant(program: Program, options: Mapping[str, Any]) -> Any:
 
 def norms(arrays: Sequence[Tensor]) -> list[float]:
     """Not finite if an element is not, or if the sum of squares overflows."""
-    if _are_on_host(arrays):
-        flats = (np.asarray(array).reshape(-1) for array in arrays)
-        return [math.sqrt(np.dot(flat, flat)) for flat in flats]
-    return list(np.asarray(_norms(arrays)).tolist())
+    flats = _on_host(arrays)
+    if flats is None:
+        return list(np.asarray(_norms(arrays)).tolist())
+    return [math.sqrt(flat.dot(flat)) for flat in flats]
 
 
-def distances(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[float]:
+def distances(olds: Sequence[Tensor], news: Sequence[Tensor]) -> list[float]:
     """On the host, a large array's is estimated from a sample."""
-    if not _are_on_host([array for pair in pairs for array in pair]):
-        return list(np.asarray(_distances(pairs)).tolist())
+    before, after = _on_host(olds), _on_host(news)
+    if before is None or after is None:
+        return list(np.asarray(_distances(olds, news)).tolist())
     found = []
-    for first, second in pairs:
-        one, other = np.asarray(first).reshape(-1), np.asarray(second).reshape(-1)
-        stride = sample_stride(one.size)
-        sample = one[::stride] - other[::stride]
-        found.append(math.sqrt(np.dot(sample, sample) * one.size / max(sample.size, 1)))
+    for old, new in zip(before, after, strict=True):
+        stride = sample_stride(old.size)
+        sample = new[::stride] - old[::stride]
+        found.append(math.sqrt(sample.dot(sample) * old.size / max(sample.size, 1)))
     return found
 
 
-def _are_on_host(arrays: Sequence[Tensor]) -> bool:
-    """Whether NumPy can read them where they are, in a type that it is fast with."""
-    if not arrays:
-        return True
-    devices = arrays[0].devices() if isinstance(arrays[0], jax.Array) else ()
-    is_local = len(devices) <= 1 and all(device.platform == "cpu" for device in devices)
-    return is_local and all(getattr(array, "dtype", None) in _FAST for array in arrays)
-
-
-_FAST = (np.dtype(np.float32), np.dtype(np.float64))
+def _on_host(arrays: Sequence[Tensor]) -> list[Array] | None:
+    """Flat views, if NumPy can read the arrays where they are and is fast with their type."""
+    devices = arrays[0].devices() if arrays and isinstance(arrays[0], jax.Array) else ()
+    if len(devices) > 1 or any(device.platform != "cpu" for device in devices):
+        return None
+    flats = [np.asarray(array).ravel() for array in arrays]
+    return flats if all(flat.dtype.char in "fd" for flat in flats) else None
 
 
 def _norm(array: Tensor) -> Tensor:
@@ -76,4 +73,6 @@ def _norm(array: Tensor) -> Tensor:
 
 
 _norms = jax.jit(ours(lambda arrays: jnp.stack([_norm(array) for array in arrays])))
-_distances = jax.jit(ours(lambda pairs: jnp.stack([_norm(a - b) for a, b in pairs])))
+_distances = jax.jit(
+    ours(lambda olds, news: jnp.stack([*map(_norm, map(jnp.subtract, news, olds))]))
+)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .internals import Tensor
+from .naming import function_called
 from .program import Equation, Program, holds_users_code
 
 T = TypeVar("T")
@@ -38,7 +39,9 @@ def unroll(flow: Equation, operands: Sequence[T], runner: Runner[T]) -> list[T]:
 def can_unroll(flow: Equation) -> bool:
     """Whether it is a loop or a branch, and not just a part of one of JAX's own functions."""
     name = flow.primitive.name
-    if name not in ("scan", "while", "cond") or not holds_users_code(flow.params):
+    if name not in ("scan", "while", "cond"):
+        return False
+    if function_called(flow) and not holds_users_code(flow.params):
         return False
     if name == "while":  # under `vmap`, it goes on for some samples only
         return not flow.bodies[0].outputs[0].aval.shape

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ...source import Site
-from ...trace import Gradient, Op, Pass, Value
+from ...trace import Gradient, Pass, Value
 from ..recorder import Recorder
 from . import internals, light, values
 from .frames import Locator
@@ -23,6 +22,7 @@ from .replay import Lost
 _MANY_OPS = 2_000
 #: The call sites whose latest arguments are kept, so that the run's last step is seen in full.
 _MAX_KEPT = 3
+_SIMPLIFIED = "op by op it gives NaN or inf, which XLA has simplified away"
 _NOT_REPRODUCED = "op by op its numbers are finite, so the fault lies in how XLA has fused them"
 
 
@@ -64,7 +64,7 @@ class Passes:
         if found.light and not recorder.light:
             self._kept[site] = _Kept(found, call, marker)
             if len(self._kept) > _MAX_KEPT:
-                self._fill_in(next(iter(self._kept)), replay=False)
+                del self._kept[next(iter(self._kept))]
         recorder.add_pass(found)
         return found
 
@@ -85,23 +85,22 @@ class Passes:
     def _in_full(
         self, review: Review, call: Call, marker: Equation, found: Pass, outcome: Outcome
     ) -> Pass:
+        was_finite = _is_finite(found) or all(map(values.is_finite, (*outcome[0], *outcome[1])))
         full, ops = review.replay(call).gradient_call(marker), review.take_ops()
         self._op_counts[full.site] = len(ops)
-        was_finite = _is_finite(found) or all(map(values.is_finite, (*outcome[0], *outcome[1])))
-        if was_finite and not _is_finite(full):
-            raise Lost("op by op it gives NaN or inf, which XLA has simplified away")
-        if _is_finite(full) and not was_finite:
-            raise Lost(_NOT_REPRODUCED)
-        self._add_ops(ops)
-        return full
-
-    def _add_ops(self, ops: list[Op]) -> None:
+        if _is_finite(full) != was_finite and call.compiled:
+            again = Review(self._recorder, self._locator, self._journal, fused=True)
+            full, ops = again.replay(call).gradient_call(marker), again.take_ops()
+            again.close()
+        if _is_finite(full) != was_finite:
+            raise Lost(_SIMPLIFIED if was_finite else _NOT_REPRODUCED)
         for op in ops:
             self._recorder.add_op(op)
+        return full
 
-    def _fill_in(self, site: Site, replay: bool = True) -> None:
+    def _fill_in(self, site: Site) -> None:
         kept = self._kept.pop(site, None)
-        if kept is None or not replay or not _is_finite(kept.light):
+        if kept is None or not kept.call.is_intact:
             return
         review = Review(self._recorder, self._locator, self._journal)
         try:
@@ -109,7 +108,7 @@ class Passes:
         except Lost as reason:
             self._recorder.add_blind_spot(_not_replayed(reason))
         else:
-            if _is_finite(full) and _same_loss(kept.light, full):
+            if _is_finite(full) == _is_finite(kept.light) and _same_loss(kept.light, full):
                 self._recorder.trace.fill_in(kept.light, review.take_ops(), full)
         review.close()
 
@@ -156,4 +155,4 @@ def _is_finite(call: Pass) -> bool:
 def _same_loss(one: Pass, other: Pass) -> bool:
     """A NumPy array that was passed to the call may have been written to since."""
     pairs = zip(one.roots, other.roots, strict=True)
-    return all(math.isclose(a.high, b.high, rel_tol=0.05, abs_tol=1e-5) for a, b in pairs)
+    return all(np.isclose(a.high, b.high, rtol=0.05, atol=1e-5, equal_nan=True) for a, b in pairs)

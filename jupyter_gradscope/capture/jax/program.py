@@ -41,6 +41,8 @@ class Context(NamedTuple):
     frames: tuple[Frame, ...] = ()
     scopes: tuple[str, ...] = ()
     transforms: frozenset[str] = frozenset()
+    #: Whether functions with rules of their own are laid open too, which drops those rules.
+    opens_customs: bool = False
 
 
 @dataclass(eq=False)
@@ -198,8 +200,11 @@ def _lay_open(
             callers + outer.frames,
             outer.scopes + internals.scopes_of(source),
             outer.transforms | internals.transforms_of(source),
+            outer.opens_customs,
         )
         holder = CALLS.get(each.primitive.name)
+        if outer.opens_customs and each.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            holder = "call_jaxpr"
         if holder and ("transpose" in context.transforms or holds_users_code(each.params)):
             results = _lay_open(each.params[holder], operands, context, equations)
         else:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ...source import Site
 from ...trace import BackwardOp, Gradient, Op, Pass, Value, Variable, vocabulary
 from ..recorder import MAX_SEGMENT_OPS, Recorder
-from . import internals, loops, values
+from . import fusing, internals, loops, values
 from .engine import COMPILED, PLAIN
 from .frames import Locator
 from .internals import Tensor
@@ -22,6 +24,8 @@ from .steps import Step, gather
 
 _NO_SLOPE = vocabulary.SHAPE_ONLY | {"detach"}
 _NOT_REPEATABLE = ("io_callback", "get", "swap", "new_ref", "freeze")
+#: The cause is in the first calls of a custom function that fail, and each look takes a trace.
+_MAX_LOOKS_INSIDE = 4
 
 
 class Lost(Exception):
@@ -44,6 +48,7 @@ class _Node(NamedTuple):
     outputs: Sequence[Cell]
     #: From the gradients of some outputs to those of the tracked inputs, by position.
     pull_back: Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
+    step: Step | None
 
 
 _steps = weakref.WeakKeyDictionary[Program, list[Step | Equation]]()
@@ -65,6 +70,8 @@ class Replay:
     #: Where the ops go, in order.
     ops: list[Op]
     compiled: bool
+    #: Whether each run of compiled ops is computed in one go.
+    fused: bool = False
     _known: dict[Slot, Cell] = field(default_factory=dict)
     _passes: dict[Equation, Pass] = field(default_factory=dict)
     _constants: dict[int, Cell] = field(default_factory=dict)
@@ -73,6 +80,7 @@ class Replay:
     #: What loops have carried out, to which JAX gives a gradient of 0 if nothing else does.
     _carried: list[Cell] = field(default_factory=list)
     _iterations: tuple[int, ...] = ()
+    _looks_inside: int = 0
 
     def cells(self, slots: Sequence[Slot]) -> list[Cell]:
         needed = self.program.needed_for(slots, self._known)
@@ -125,14 +133,20 @@ class Replay:
         return self._record(op, things, [whole], pull_back)[0]
 
     def _execute(self, steps: Iterable[Step | Equation], known: dict[Slot, Cell]) -> None:
-        for step in steps:
-            if isinstance(step, Step):
-                results = self._apply(step, self._read(step.inputs, known))
-            elif step.derivation:
-                results = self._differentiate(step, known)
-            else:
-                results = self._unroll(step, self._read(step.inputs, known))
-            known.update(zip(step.outputs, results, strict=True))
+        def is_fused(step: Step | Equation) -> bool:
+            return self.fused and self.compiled and isinstance(step, Step) and not step.custom
+
+        for together, group in itertools.groupby(steps, is_fused):
+            run: list[Any] = list(group)
+            ahead = fusing.results_of(run, lambda s: self._cell(s, known).array) if together else {}
+            for step in run:
+                if isinstance(step, Step):
+                    results = self._apply(step, self._read(step.inputs, known), ahead)
+                elif step.derivation:
+                    results = self._differentiate(step, known)
+                else:
+                    results = self._unroll(step, self._read(step.inputs, known))
+                known.update(zip(step.outputs, results, strict=True))
 
     def _read(self, slots: Iterable[Slot], known: dict[Slot, Cell]) -> list[Cell]:
         return [self._cell(slot, known) for slot in slots]
@@ -154,7 +168,9 @@ class Replay:
         self._carried += results[: flow.params.get("num_carry", 0)]
         return results
 
-    def _apply(self, step: Step, operands: Sequence[Cell]) -> list[Cell]:
+    def _apply(
+        self, step: Step, operands: Sequence[Cell], ahead: Mapping[Slot, Tensor]
+    ) -> list[Cell]:
         last = step.body.equations[-1]
         if last.primitive.name in _NOT_REPEATABLE:
             raise Lost(f"it uses {last.primitive.name}, whose effect must not be repeated")
@@ -162,10 +178,44 @@ class Replay:
         tracked = tuple(n for n, cell in enumerate(operands) if cell.value.tracked)
         op = self._op(step.name, last.context, operands, kernel)
         op.attrs, op.custom = step.attrs, step.custom
-        results = kernel.forward(arrays, compiled)
+        results = [ahead[s] for s in step.outputs] if ahead else kernel.forward(arrays, compiled)
         return self._record(
-            op, operands, results, lambda got: kernel.backward(arrays, tracked, got, compiled)
+            op, operands, results, lambda got: kernel.backward(arrays, tracked, got, compiled), step
         )
+
+    def _inside(
+        self, step: Step, function: Callable[..., Any], operands: Sequence[Cell]
+    ) -> list[Cell]:
+        """The results of a custom function or its rule, op by op; none if it needs real numbers."""
+        self._looks_inside += 1
+        if self._looks_inside > _MAX_LOOKS_INSIDE:
+            return []
+        try:
+            with internals.rules_at_their_own_lines():
+                jaxpr = jax.make_jaxpr(function)(*(cell.array for cell in operands))
+        except Exception:
+            return []
+        context = step.body.equations[-1].context._replace(opens_customs=True)
+        nodes, self._nodes = self._nodes, None
+        results = self.run(Program.of(jaxpr, context), operands, None)
+        self._nodes = nodes
+        return results
+
+    def _inside_rule(self, node: _Node, got: Mapping[int, Cell]) -> dict[int, Value]:
+        """The gradients that a custom rule spoils, each with the op that has made it."""
+        step, count = node.step, len(node.inputs)
+        tracked = tuple(n for n, cell in enumerate(node.inputs) if cell.value.tracked)
+        if not (step and step.custom and all(cell.value.finite for cell in got.values())):
+            return {}
+
+        def rule(*given: Tensor) -> list[Tensor]:
+            incoming = dict(zip(got, given[count:], strict=True))
+            return list(step.kernel.backward(given[:count], tracked, incoming, False).values())
+
+        self._iterations = node.op.iterations
+        cells = self._inside(step, rule, [*node.inputs, *got.values()])
+        self._iterations = ()
+        return {n: c.value for n, c in zip(tracked, cells, strict=False) if not c.value.finite}
 
     def _op(
         self, name: str, context: Context, operands: Sequence[Cell], function: Callable[..., Any]
@@ -184,15 +234,20 @@ class Replay:
         operands: Sequence[Cell],
         results: Sequence[Tensor],
         pull_back: Callable[[dict[int, Tensor]], Mapping[int, Tensor]],
+        step: Step | None = None,
     ) -> list[Cell]:
         cells = [Cell(array, values.measure(self.recorder, array)) for array in results]
+        if step and step.custom and not all(cell.value.finite for cell in cells):
+            body = self._inside(step, lambda *given: step.kernel.forward(given, False), operands)
+            for cell, inner in zip(cells, body, strict=False):
+                cell.value.inner = inner.value
         op.iterations = self._iterations
         self.ops.append(op.produce(tuple(cell.value for cell in cells)))
         has_slope = op.name not in _NO_SLOPE and any(value.tracked for value in op.inputs)
         if self._nodes is not None and has_slope:
             for value in op.outputs:
                 value.tracked = value.floating
-            self._nodes.append(_Node(op, operands, cells, pull_back))
+            self._nodes.append(_Node(op, operands, cells, pull_back, step))
         return cells
 
     def _differentiate(self, marker: Equation, known: dict[Slot, Cell]) -> list[Cell]:
@@ -237,7 +292,8 @@ class Replay:
 
     def _backward(self, nodes: Sequence[_Node], sums: _Sums) -> list[BackwardOp]:
         carried, done = set(self._carried), []
-        for op, inputs, outputs, pull_back in reversed(nodes):
+        for node in reversed(nodes):
+            op, inputs, outputs, pull_back, _ = node
             got = {n: total for n, cell in enumerate(outputs) if (total := sums.pop(cell))}
             for n, cell in enumerate(outputs):
                 if cell in carried and cell.value.tracked and n not in got:
@@ -246,6 +302,8 @@ class Replay:
             if got:
                 sent = pull_back({n: total.array for n, total in got.items()})
                 outgoing = {n: sums.add(inputs[n], array) for n, array in sent.items()}
+                if not all(gradient.finite for gradient in outgoing.values()):
+                    outgoing |= self._inside_rule(node, got)
                 done.append(
                     BackwardOp(
                         op,

@@ -145,7 +145,7 @@ def _step(name: str, group: Sequence[Equation], outputs: list[Slot]) -> Step:
 
     copies = {each: replace(each, inputs=[*map(stand_in, each.inputs)]) for each in group}
     makers = {slot: copy for copy in copies.values() for slot in copy.outputs}
-    takes_numbers = len(mains) == 1 or name == "set_index"
+    takes_numbers = (len(mains) == 1 and name not in vocabulary.REDUCTIONS) or name == "set_index"
 
     def sources(slot: Slot, direct: bool) -> Iterator[Slot]:
         if slot in outer:
@@ -169,6 +169,9 @@ def _step(name: str, group: Sequence[Equation], outputs: list[Slot]) -> Step:
     for slot in inputs:
         slot.constant = None
     attrs = naming.attributes(name, group, (inputs or outputs)[0].aval, outputs[0].aval)
+    places = (each.original.source_info for each in group if each.original)
+    if axes := {k: v for each in places for k, v in internals.batch_axes_of(each).items()}:
+        attrs["batch_axes"] = axes
     last = group[-1]
     body = Program(inputs, list(copies.values()), last.outputs if len(group) == 1 else outputs)
     return Step(name, [outer[slot] for slot in inputs], body, attrs, naming.is_custom(last))

@@ -107,8 +107,7 @@ class Updates:
             update.changes = measure(written, derived)
             if optimizer := self._identify(first.call):
                 optimizer.sign(update)
-            else:
-                self._explain(update, written)
+            self._explain(update, written)
         for variable, note in notes.items():
             note.mark = content_of(variable)
         self._recorder.add_update(update)
@@ -135,7 +134,7 @@ class Updates:
         news = [array for each in written.values() for array in (each.after, *each.state.values())]
         norms = iter(light.norms([*(olds[variable] for variable in unknown), *news]))
         self._norms.update((variable, (None, next(norms))) for variable in unknown)
-        sizes = iter(light.distances([(old, written[v].after) for v, old in olds.items()]))
+        sizes = iter(light.distances([*olds.values()], [written[v].after for v in olds]))
 
         def measure(array: Tensor) -> Value:
             value = values.of_norm(array, next(norms))
@@ -155,12 +154,12 @@ class Updates:
         return changes
 
     def _explain(self, update: Update, written: dict[Variable, _Written]) -> None:
-        """Where a finite gradient has spoiled the weights, replay the update to find the op."""
+        """Where a hand-written update has spoiled the weights, replay it to find the op."""
         spoiled = [change for change in update.changes if change.after and not change.after.finite]
         if not spoiled or (model := self._lineage.model_of(spoiled[0].variable)).spoiled:
             return
         model.spoiled = True
-        if not all(change.gradient.finite for change in update.changes if change.gradient):
+        if update.optimizer or not all(c.gradient.finite for c in update.changes if c.gradient):
             return
         change, each = spoiled[0], written[spoiled[0].variable]
         review = Review(self._recorder, self._locator, self._journal)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -33,7 +34,10 @@ class _Held:
 
 
 def dtype_name(aval: Any) -> str:
-    return str(getattr(aval, "dtype", "object"))
+    return _spelled(getattr(aval, "dtype", "object"))
+
+
+_spelled = functools.cache(str)  # NumPy takes microseconds over it
 
 
 def measure(recorder: Recorder, array: Tensor, *, norm: bool = False, own: bool = True) -> Value:
@@ -76,8 +80,12 @@ def on_host(array: Tensor) -> Array | None:
     return to_numpy(array if isinstance(array, jax.Array) else np.asarray(array, aval.dtype))
 
 
+def is_deleted(array: Tensor) -> bool:
+    return isinstance(array, jax.Array) and array.is_deleted()
+
+
 def is_finite(array: Tensor) -> bool:
-    if dtype_name(core.typeof(array)) not in LIMITS:
+    if is_deleted(array) or dtype_name(core.typeof(array)) not in LIMITS:
         return True
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return True
