@@ -36,7 +36,8 @@ class Inputs:
         if not torch.is_grad_enabled() and self._notes:
             return  # an evaluation
         notes = self._open()
-        for argument, given in (*enumerate(args), *kwargs.items()):
+        arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for argument, given in arguments:
             for key, tensor in tensors_by_key(given):
                 if (node := tensor.grad_fn) is not None:
                     self._continues |= internals.node_number(node) < self._first_node

@@ -30,7 +30,8 @@ class _Saved(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    module: nn.Module
+    #: None for a frozen parameter that is written to, which is how Keras keeps its statistics.
+    module: nn.Module | None
     name: str
     before: Tensor
     #: Another tensor than `before`, if the module has assigned one.
@@ -109,6 +110,9 @@ class Journal:
                     continue
                 if now is not before or id(now) in self._contents:
                     yield Buffer(module, name, before, now)
+        for tensor, *_ in self._contents.values():
+            if type(tensor) is nn.Parameter and not tensor.requires_grad:
+                yield Buffer(None, "", tensor, tensor)
 
     def roll_back(self) -> None:
         with torch.no_grad():

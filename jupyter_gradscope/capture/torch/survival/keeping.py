@@ -36,6 +36,7 @@ class Survival:
         self._unsaved = False
         #: Whether an update has been committed since the last gradient call.
         self._updated = False
+        self._differentiated = False
         self._expects_updates: bool | None = None
         #: The inputs that did the damage, while the stop waits for other ranks.
         self._held_batch: dict[str, Tensor] | None = None
@@ -73,7 +74,7 @@ class Survival:
         return False
 
     def before_pass(self, final: bool) -> None:
-        self._updated = False
+        self._updated, self._differentiated = False, True
         if final:
             self.inputs.end_round()
 
@@ -95,7 +96,7 @@ class Survival:
         self.journal.commit()
 
     def rescue(self) -> Rescue | None:
-        if not self._variables.tensors():
+        if not (self._differentiated or self._variables.tensors()):
             return None  # the step was another framework's
         with internals.unobserved():
             batch, self._held_batch = self._held_batch or self.inputs.batch(), None

@@ -31,7 +31,7 @@ class Note(NamedTuple):
     site: Site
     #: Its position or keyword, among so many positional arguments.
     argument: int | str
-    count: int
+    among: int
     #: Its place in an argument that is a tuple, list or mapping.
     key: Any = None
     module: type[nn.Module] | None = None
@@ -129,12 +129,12 @@ def _argument(call: ast.expr, note: Note) -> ast.expr | None:
         case ast.Call(keywords=keywords) if isinstance(note.argument, str):
             return next((each.value for each in keywords if each.arg == note.argument), None)
         case ast.Call(func=ast.Attribute(value=owner), args=args, keywords=[]) if (
-            note.module is None and note.count == len(args) + 1
+            note.module is None and note.among == len(args) + 1
         ):
             operands = [owner, *args]
         case ast.Call(args=args):
             operands = args
-    plain = len(operands) == note.count and not any(isinstance(x, ast.Starred) for x in operands)
+    plain = len(operands) == note.among and not any(isinstance(x, ast.Starred) for x in operands)
     return operands[note.argument] if plain and isinstance(note.argument, int) else None
 
 

@@ -38,7 +38,7 @@ class GuardedMode(ForwardMode):
     def watch(self, undo: ExitStack) -> None:
         """After the backward hooks, so that these run around them."""
         recorder = self._recorder
-        recorder.on_stop.append(self.survival.rescue)
+        recorder.on_stop.insert(0, self.survival.rescue)  # ahead of one from before a nested check
         surround(undo, recorder, *internals.CALL_MODULE, self._in_module)
         surround(undo, recorder, *internals.RUN_BACKWARD, self._in_gradient_call)
 

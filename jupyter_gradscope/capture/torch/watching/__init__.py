@@ -64,7 +64,7 @@ class Watcher:
         self._bodies.watch(undo)
         follow_modules(recorder, mode, self._steps.resume_after_exception, self._before_model, undo)
         when_imported(undo, internals.COMPILER_MODULE, lambda: self._meet_compiler(undo))
-        recorder.on_stop.append(self._rescue)
+        recorder.on_stop.insert(0, self._rescue)  # ahead of the one from before a nested check
         recorder.on_failure.append(self._after_exception)
         undo.callback(recorder.on_failure.remove, self._after_exception)
         undo.callback(self._close)
@@ -80,7 +80,7 @@ class Watcher:
         if entry.scope is None and not self._mode.tape.in_body:
             self._survival.inputs.note_operands(args, entry.site)
         if entry.site in self._mode.loss_sites and result.numel() == 1:
-            self._symptoms.note_loss(result)
+            self._symptoms.note_loss(result, entry)
 
     def note_gradient(self, gradient: Tensor | None, replaced: bool) -> None:
         self._writes.gradients_changed |= replaced

@@ -118,7 +118,8 @@ class Bodies:
         for each in results:
             if not any(each is arg for arg in args):
                 tape.forget(each)  # outside the body it is the function's result
-            if (node := each.grad_fn) is not None:
+            node: internals.Node = each.grad_fn
+            if node is not None:
                 node.metadata[self] = callback
         entry.failed = False
 

@@ -91,11 +91,14 @@ class Gradients:
         self._steps.resume_after_exception()
         self._writes.end_update()
         self._bodies.running = next(self._numbers)
+        tape = self._mode.tape
+        entries = tape.entries
         try:
             result = self._run(original, args, kwargs)
         finally:
             call, number = self._call, self._bodies.running
             self._call = self._bodies.running = None
+            tape.entries = entries  # the threads of several devices may have left it at a body's
         if call is not None and recorder.live:
             with recorder.guard:
                 self._end(call, number, args, result)

@@ -140,6 +140,8 @@ class Replay:
             return self._apply(entry, args)
         if entry.kind is HOOK:
             return args[0].register_hook(lambda gradient: self._call_back(entry.detail, [gradient]))
+        if any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values())):
+            raise LostError(f"{entry.kind.spelling} would have called your function again")
         return self.rehearsal.mode.perform(entry.function, (), args, kwargs)
 
     def _differentiate(self, entry: Entry, args: list[Any], kwargs: dict[str, Any]) -> Any:

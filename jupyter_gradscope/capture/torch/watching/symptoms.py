@@ -57,7 +57,12 @@ class Symptoms:
     def is_full(self) -> bool:
         return len(self._losses) >= MAX_LOSSES
 
-    def note_loss(self, loss: Tensor) -> None:
+    def note_loss(self, loss: Tensor, entry: Entry) -> None:
+        if self._losses:
+            # A sum over time steps speaks for its terms.
+            is_a_term = self._losses[-1].slot in arguments_of(entry)
+            if is_a_term or len(self._losses) > 2 * MAX_LOSSES:
+                self._losses.pop()
         if slot := self._mode.tape.find(loss):
             self._losses.append(_Loss(loss.detach(), slot, self._survival.inputs.so_far()))
 
@@ -71,7 +76,7 @@ class Symptoms:
                 maker, slot = entry, _scaled_operand(entry)
                 if slot is None:
                     break
-        return maker and Op(maker.kind.name, maker.site, engine_for(root), ())
+        return Op(maker.kind.name, maker.site, engine_for(root), ()) if maker else None
 
     def measure(self, differentiated: bool) -> Sequence[Pending]:
         if differentiated:
@@ -110,7 +115,7 @@ class Symptoms:
         return was_finite and not norms.is_finite(buffer.now)
 
     def _variable(self, buffer: Buffer) -> Variable:
-        path = self._variables.path_of(buffer.module, "")
+        path = "" if buffer.module is None else self._variables.path_of(buffer.module, "")
         return self._variables.known(buffer.now) or Variable(f"{path}.{buffer.name}", False)
 
 
