@@ -129,6 +129,8 @@ class Check:
         finally:
             Check.latest = self.report
             trace.release()
+            while recorder.on_end:
+                recorder.on_end.pop()()
             self._leave()
         if fault := recorder.fault or faults.first:
             self.report._incomplete = True

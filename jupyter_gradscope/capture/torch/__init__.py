@@ -19,6 +19,7 @@ from .forward import ForwardMode
 from .graph import Marks
 from .modules import watch_modules
 from .survival.tracing import GuardedMode, GuardedUpdates
+from .swapping import allow_swaps
 from .updates import Updates
 from .values import Values
 from .variables import Variables
@@ -57,6 +58,7 @@ def _trace_every_op(recorder: Recorder, undo: ExitStack) -> None:
     undo.callback(values.clear)
     undo.callback(internals.remove_mode, mode)
     distributed.attach(recorder, mode, variables, values, undo)
+    allow_swaps(recorder, values.forget, undo)
     backward.watch(undo)
     updates.watch(undo)
     watch_custom_functions(recorder, mode, undo)

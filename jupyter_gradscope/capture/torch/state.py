@@ -30,6 +30,8 @@ def parts_of(thing: object) -> Iterator[tuple[object, Part]]:
         for parameter in thing.parameters():
             yield from _tensor_parts(parameter)
         yield from ((module, _BUFFERS) for module in thing.modules() if _buffers(module))
+        for module in filter(_shards, thing.modules()):
+            yield from ((module, _SHARDS), (module, _SHARDED_GRADIENTS))
     elif isinstance(thing, Optimizer):
         yield thing, _OPTIMIZER
         for tensor in _parameters(thing):
@@ -102,9 +104,13 @@ class _Part:
             return all(bool(t.isfinite().all()) for t in tensors if t.dtype in _MEASURABLE)
 
     def checksum(self, owner: Any) -> int:
+        total = 0
         with internals.unobserved():
-            flat = _dense(owner).resolve_conj().cpu().contiguous().reshape(-1)
-            return zlib.crc32(flat.view(torch.uint8).numpy().data) if flat.numel() else 0
+            for tensor in tensors_of(self.get(owner)):
+                flat = _dense(tensor).resolve_conj().cpu().contiguous().reshape(-1)
+                if flat.numel():
+                    total = zlib.crc32(flat.view(torch.uint8).numpy().data, total)
+        return total
 
 
 _MEASURABLE = {
@@ -114,7 +120,7 @@ _MEASURABLE = {
 
 
 def _tensor_parts(tensor: Tensor) -> Iterator[tuple[object, Part]]:
-    if tensor in transient or not has_numbers(tensor):
+    if tensor in transient or internals.layout_over_ranks(tensor) or not has_numbers(tensor):
         return
     if tensor.requires_grad:
         yield tensor, _WEIGHT
@@ -166,6 +172,26 @@ def _put_buffers(module: nn.Module, saved: dict[str, Tensor]) -> None:
             setattr(module, name, content)
 
 
+def _shards(module: nn.Module) -> dict[str, Tensor]:
+    """They are saved as their module's, since PyTorch cannot move one that has a weak reference."""
+    own = ((name, transient.get(p, p)) for name, p in module.named_parameters(recurse=False))
+    return {name: p for name, p in own if internals.layout_over_ranks(p) and has_numbers(p)}
+
+
+def _put_shards(module: nn.Module, saved: dict[str, Tensor]) -> None:
+    for name, shard in _shards(module).items():
+        put_content(shard, saved[name])
+
+
+def _sharded_gradients(module: nn.Module) -> dict[str, Tensor | None]:
+    return {name: shard.grad for name, shard in _shards(module).items()}
+
+
+def _put_sharded_gradients(module: nn.Module, saved: dict[str, Tensor | None]) -> None:
+    for name, shard in _shards(module).items():
+        shard.grad = saved[name]
+
+
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -201,6 +227,8 @@ def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
 _WEIGHT = _Part(Role.WEIGHT, lambda tensor: tensor, put_content)
 _FROZEN = _Part(Role.FROZEN, lambda tensor: tensor, put_content)
 _GRADIENT = _Part(Role.GRADIENT, lambda tensor: tensor.grad, _put_gradient)
+_SHARDS = _Part(Role.WEIGHT, _shards, _put_shards)
+_SHARDED_GRADIENTS = _Part(Role.GRADIENT, _sharded_gradients, _put_sharded_gradients)
 _BUFFERS = _Part(Role.OTHER, _buffers, _put_buffers)
 _OPTIMIZER = _Part(Role.OTHER, optimizer_state, put_optimizer_state)
 _STATE_DICT = _Part(Role.OTHER, lambda owner: owner.state_dict(), _put_state_dict)

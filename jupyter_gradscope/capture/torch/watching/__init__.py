@@ -19,6 +19,7 @@ from ...recorder import Recorder
 from ...rescue import Rescue
 from .. import distributed, internals, norms
 from ..survival import Survival
+from ..swapping import allow_swaps
 from ..variables import Variables
 from .bodies import Bodies
 from .gradients import Gradients
@@ -59,6 +60,7 @@ class Watcher:
         undo.callback(mode.tape.clear)
         undo.callback(internals.remove_mode, mode)
         distributed.attach(recorder, mode, self._variables, WholeWeights(mode.tape), undo)
+        allow_swaps(recorder, mode.tape.forget, undo)
         self._gradients.watch(undo)
         self._steps.watch(undo)
         self._bodies.watch(undo)

@@ -36,6 +36,7 @@ class Weights:
         self._recorder = recorder
         self._variables = variables
         self._known: dict[int, Weight] = {}
+        recorder.on_end.append(self._known.clear)
 
     def of(self, tensor: Tensor) -> Weight | None:
         """None where its numbers cannot be read."""
