@@ -18,6 +18,7 @@ def callable_again(call: CustomCall) -> Callable[..., Any] | None:
     flat = tf.nest.flatten(call.args)
     if (
         call.is_recomputation
+        or call.is_collective
         or call.reads_variables
         or any(isinstance(a, _COMPOSITES) for a in flat)
     ):

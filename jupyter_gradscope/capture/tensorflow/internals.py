@@ -92,6 +92,7 @@ RUN_SESSION = session.BaseSession, "run"
 RUN_REPLICAS = mirrored_run, "_call_for_each_replica"
 MERGE_REPLICAS = mirrored_run._MirroredReplicaContext, "_merge_call"
 REDUCE_REPLICAS = distribute_lib.StrategyExtendedV2, "batch_reduce_to"
+GATHER_REPLICAS = distribute_lib.StrategyExtendedV2, "_batch_gather_to"
 V1_OPTIMIZER = v1_optimizer.Optimizer
 
 executing_eagerly: Callable[[], bool] = context.executing_eagerly
@@ -303,7 +304,14 @@ class CustomCall(NamedTuple):
         return getattr(self.body, "__qualname__", "").startswith("recompute_grad.")
 
     @property
+    def is_collective(self) -> bool:
+        """A replica's `all_reduce` or `all_gather`, which cannot run without the others."""
+        return getattr(self.body, "__module__", None) == distribute_lib.__name__
+
+    @property
     def name(self) -> str:
+        if self.is_collective:
+            return "all_gather" if "all_gather" in self.body.__qualname__ else "all_reduce"
         return "recompute_grad" if self.is_recomputation else str(self.body.__name__)
 
     @property

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 from ...source import NOWHERE, Site
 from ..patches import hide_own_frames
 from . import internals
-from .notes import Mark
+from .engine import PLAIN
+from .notes import Mark, Seen
+from .scribe import Origin
 from .stage import Deriving, Stage
 
 
@@ -35,6 +37,8 @@ class Replicas:
         self._stage = stage
         stage.hooks.replace(internals.RUN_REPLICAS, self._run)
         stage.hooks.replace(internals.MERGE_REPLICAS, self._merge)
+        for target, name in (internals.REDUCE_REPLICAS, "sum"), (internals.GATHER_REPLICAS, "join"):
+            stage.hooks.replace(target, functools.partial(self._cross, f"{name} over replicas"))
 
     def _run(
         self, original: Callable[..., Any], strategy: Any, function: Any, *arguments: Any
@@ -73,6 +77,28 @@ class Replicas:
         self._resume(own)
         return result
 
+    def _cross(
+        self, name: str, original: Callable[..., Any], strategy: Any, *args: Any, **named: Any
+    ) -> Any:
+        """No op shows that each replica's result has a share of every replica's operand."""
+        stage = self._stage
+        results = original(strategy, *args, **named)
+        pairs = next((arg for arg in args if isinstance(arg, list | tuple)), ())
+        with stage.aside:
+            origin = Origin(stage.site(), "", PLAIN)
+            for (operand, _), result in zip(pairs, results, strict=False):
+                given, made = internals.copies_of(operand), internals.copies_of(result)
+                if not (stage.updating or stage.deriving):
+                    link = functools.partial(self._link, name, origin, len(given))
+                    stage.emit(Mark(link, [*given, *made]))
+        return results
+
+    def _link(self, name: str, origin: Origin, count: int, seen: Seen) -> None:
+        given = seen.values[:count]
+        made = [value for value in seen.values[count:] if value and value not in given]
+        if not all(value.finite for value in made):
+            self._stage.scribe.op(name, origin, given, made)
+
     def _turn(self) -> _Turn:
         stage = self._stage
         caller, deputy = stage.locator.caller, stage.hooks.deputy
@@ -83,8 +109,17 @@ class Replicas:
         stage.replica, stage.hooks.deputy, stage.locator.caller = turn[:3]
         stage.deriving, stage.updating = turn.deriving, turn.updating
         with stage.aside:
-            switch = functools.partial(stage.scribe.switch_to, turn.replica)
-            stage.emit(Mark(lambda _: switch(), glance=lambda _: switch()))
+            switch = functools.partial(self._switch, turn.replica)
+            stage.emit(Mark(switch, glance=switch))
+
+    def _switch(self, replica: int | None, _: Seen) -> None:
+        """A stop is held until every replica has had its turn: a later one may hold the cause."""
+        scribe, recorder = self._stage.scribe, self._stage.recorder
+        scribe.switch_to(replica)
+        if not scribe.withholding:
+            recorder.holding = replica is not None
+            if replica is None:
+                recorder.release()
 
     def _stop_if_due(self) -> None:
         if internals.executing_eagerly():
