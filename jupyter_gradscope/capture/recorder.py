@@ -96,6 +96,8 @@ class Recorder:
         self.lagging = False
         #: Called when an exception ends a watch. Each adds the ops of the unfinished step.
         self.on_failure: list[Callable[[], None]] = []
+        #: Called last of all, to let go of the user's objects without waiting for a collection.
+        self.on_end: list[Callable[[], None]] = []
         #: Set by a back end in a run of many ranks.
         self.place: Place | None = None
         self.peers: Peers | None = None

@@ -33,7 +33,8 @@ SCENARIOS = [
     *("guarded-check-ddp-slope-01", "guarded-check-ddp-spike", "guarded-check-ddp-buffer-0"),
     *("resumed-stop-fsdp", "resumed-watch-ddp", "restored-ddp", "restored-fsdp"),
     *("numeric-gather", "numeric-fsdp", "alone-stop-0", "alone-watch-1"),
-    *("uneven-watch", "independent-watch"),
+    *("uneven-watch", "independent-watch", "piped-watch"),
+    *("in_one_update-stop", "in_one_update-watch", "moved-check", "moved-watch"),
 ]
 
 
@@ -167,6 +168,23 @@ def test_ranks_that_share_nothing_stop_by_themselves(outcomes):
     assert healthy == {"stopped": None, "step": 4}
     assert stopped["step"] == BAD_STEP
     assert "sqrt" in stopped["stopped"]
+
+
+def test_messages_between_two_ranks_call_no_meeting(outcomes):
+    report = load(outcomes["piped-watch"].folder)
+    assert (report.ok, report.blind_spots) == (True, ())
+
+
+@pytest.mark.parametrize("guard", ["stop", "watch"])
+def test_an_update_that_fails_in_one_shard_is_undone_in_all(outcomes, guard):
+    outcome = outcomes[f"in_one_update-{guard}"]
+    assert outcome.facts == [{"step": BAD_STEP, "intact": True}] * 2
+    assert_born_on_rank_1(outcome, "SpoilsOneShard")
+
+
+@pytest.mark.parametrize("guard", ["check", "watch"])
+def test_a_sharded_model_can_be_moved_during_and_after(outcomes, guard):
+    assert outcomes[f"moved-{guard}"].facts == [{"intact": True}] * 2
 
 
 def test_files_of_other_runs_are_not_mixed_in(outcomes, tmp_path):

@@ -210,6 +210,53 @@ def independent(guard):
     return report, facts | {"step": trainer.step}
 
 
+class SpoilsOneShard(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            rate = torch.inf if self.spoils and dist.get_rank() else 0.1
+            parameter.data.to_local().sub_(rate * parameter.grad.to_local())
+
+
+def in_one_update(guard):
+    trainer = Trainer("fsdp").build()
+    trainer.optimizer = SpoilsOneShard(trainer.model.parameters())
+    with GUARDS[guard]() as report, contextlib.suppress(GradientError):
+        for step in range(STEPS):
+            before, trainer.optimizer.spoils = trainer.state(), step == BAD_STEP
+            trainer.train(step + 1)
+    return report, {"step": trainer.step, "intact": trainer.state() == before}
+
+
+def moved(guard):
+    """FSDP moves a parameter by a swap, which PyTorch refuses for one with a weak reference."""
+    with GUARDS[guard]() as report:
+        trainer = Trainer("fsdp").build()
+        trainer.model.to("cpu")
+        trainer.train(1)
+        trainer.model.to("cpu")
+    trainer.model.to("cpu")
+    return report, {"intact": trainer.state() == unchecked("fsdp", 1)}
+
+
+def piped(guard):
+    """The second stage's message falls between its gradient and its update; the first's do not."""
+    layer, passed = nn.Linear(2, 2), torch.ones(2)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    with GUARDS[guard]() as report:
+        if dist.get_rank():
+            dist.recv(passed, 0)
+            layer(passed.requires_grad_()).sum().backward()
+            dist.send(passed.grad, 0)
+        else:
+            out = layer(torch.ones(2))
+            dist.send(out.detach(), 1)
+            dist.recv(passed, 1)
+            out.backward(passed)
+        optimizer.step()
+        dist.barrier()
+    return report, {}
+
+
 def start_group():
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
 

@@ -54,7 +54,11 @@ def _ops_of_step(trace: Trace) -> list[Op]:
     """An update that fails is a segment later than the ops that read the batch."""
     segments = list(trace.segments)
     last = next((segment for segment in segments[:-3:-1] if segment.passes), segments[-1])
-    return last.ops
+    replica = last.passes[-1].replica if last.passes else None
+    if replica is None:
+        return last.ops
+    step = (segment for segment in segments if segment.moment.updates == last.moment.updates)
+    return [op for segment in step for op in segment.ops if op.replica == replica]
 
 
 def _inputs(ops: list[Op], named: list[tuple[str, Any]]) -> Iterator[tuple[str | None, Value]]:

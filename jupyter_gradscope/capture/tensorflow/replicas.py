@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ...source import NOWHERE, Site
 from ..patches import hide_own_frames
+from ..recorder import Halt
 from . import internals
 from .engine import PLAIN
 from .notes import Mark, Seen
@@ -35,6 +36,8 @@ class _Turn(NamedTuple):
 class Replicas:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
+        #: The latest halt whose inputs were kept.
+        self._halt: Halt | None = None
         stage.hooks.replace(internals.RUN_REPLICAS, self._run)
         stage.hooks.replace(internals.MERGE_REPLICAS, self._merge)
         for target, name in (internals.REDUCE_REPLICAS, "sum"), (internals.GATHER_REPLICAS, "join"):
@@ -50,10 +53,12 @@ class Replicas:
             self._resume(outer._replace(replica=replica, deputy=deputy, caller=caller))
             try:
                 with internals.hidden_from_op_tracebacks(os.path.dirname(__file__)):
-                    return function(*args, **kwargs)
+                    result = function(*args, **kwargs)
             except BaseException as error:
                 hide_own_frames(error)
                 raise
+            self._pause()
+            return result
 
         try:
             result = original(strategy, in_replica, *arguments)
@@ -73,6 +78,7 @@ class Replicas:
             self._stop_if_due()
             return function(*args, **kwargs)
 
+        self._pause()
         result = original(context, merged, *arguments)
         self._resume(own)
         return result
@@ -103,6 +109,16 @@ class Replicas:
         stage = self._stage
         caller, deputy = stage.locator.caller, stage.hooks.deputy
         return _Turn(stage.replica, deputy, caller, stage.deriving, stage.updating)
+
+    def _pause(self) -> None:
+        with self._stage.aside:
+            self._stage.emit(Mark(self._keep_inputs, glance=self._keep_inputs))
+
+    def _keep_inputs(self, _: Seen) -> None:
+        """Before the next replica's take their place."""
+        stage, halt = self._stage, self._stage.recorder.held
+        if halt and halt is not self._halt and not stage.scribe.withholding:
+            self._halt, stage.held_inputs = halt, stage.inputs()
 
     def _resume(self, turn: _Turn) -> None:
         stage = self._stage

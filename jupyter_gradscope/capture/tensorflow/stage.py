@@ -81,6 +81,8 @@ class Stage:
         self.watcher = Watcher(self) if recorder.light else None
         #: The batch of a Keras step in a graph.
         self.labelled: dict[str, Value] = {}
+        #: The inputs of the replica that has failed, while its stop waits for the others.
+        self.held_inputs: dict[str, Tensor] = {}
         #: The function that is running: its named arguments, and the frame that called it.
         self.running: tuple[Callable[[], dict[str, Tensor]], FrameType | None] | None = None
         self._known: dict[int, _Known] = {}
@@ -205,12 +207,16 @@ class Stage:
         if latest is None or self.recorder.segment_number > latest + 1:
             return None
         self.rollback.halted = True
-        arguments, frame = self.running or (dict, sys._getframe())
-        with muted, internals.detached_eager_mode(), internals.not_taping():
-            inputs = batch.batch_of(self.recorder.trace, self.labelled, arguments(), frame)
+        inputs, self.held_inputs = self.held_inputs or self.inputs(), {}
         if self.running is None:
             self.rollback.restore()
         return Rescue(inputs, batch.to_array, self.rollback.shortfall())
+
+    def inputs(self) -> dict[str, Tensor]:
+        """Of the step that has just failed."""
+        arguments, frame = self.running or (dict, sys._getframe())
+        with muted, internals.detached_eager_mode(), internals.not_taping():
+            return batch.batch_of(self.recorder.trace, self.labelled, arguments(), frame)
 
     def _of_slices(self, slices: Any) -> Value | None:
         rows, indices = self.value(slices.values), self.value(slices.indices)

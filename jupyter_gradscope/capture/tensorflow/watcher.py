@@ -215,7 +215,8 @@ class Watcher:
         try:
             if entries := self.journal.take():
                 scribe.withheld_writes = None
-                stage.stores.forget_contents()
+                if scribe.call is None:  # or a replica's call goes on from an earlier replay
+                    stage.stores.forget_contents()
             for entry in entries:
                 stage.deriving = entry.deriving
                 entry.act(*entry.arguments)

@@ -84,6 +84,9 @@ class Values:
             *(t for t in known if key and t is not None and internals.storage_key(t) == key),
         ]
 
+    def forget(self, tensor: Tensor) -> None:
+        self._entries.pop(id(tensor), None)
+
     def last_known(self, tensor: Tensor) -> Value | None:
         entry = self._entries.get(id(tensor))
         return entry.value if entry else None

@@ -39,6 +39,8 @@ COLLECTIVES = {
     for method in methods.split()
     if hasattr(dist.ProcessGroup, method)
 }
+#: Between two ranks. Gloo counts them among its collectives all the same.
+MESSAGES = [(dist.ProcessGroup, name) for name in ("send", "recv", "recv_anysource")]
 _COUNTING_BACK_ENDS = ("gloo", "nccl", "xccl", "ucc")
 
 

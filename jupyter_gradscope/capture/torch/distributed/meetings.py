@@ -14,7 +14,7 @@ from ....trace import Alarm
 from .internals import Store
 
 #: Seconds. The rank that has found something verifies its fixes before it comes.
-PATIENCE = 300
+PATIENCE = 120
 _SHORTEST_NAP, _LONGEST_NAP = 5e-5, 0.02
 _PREFIX = "jupyter-gradscope"
 #: One counter holds a meeting's arrivals, departures and alarms, so that one call reads all three.
@@ -52,21 +52,30 @@ class Meetings:
             raise Absent
         for alarm in alarms:
             store.append(f"{key}/alarms", json.dumps(alarm) + "\n")
-        tally, start = store.add(key, 1 + _ALARM * bool(alarms)), time.monotonic()
-        while tally % _DEPARTURE < len(ranks):
-            waited = time.monotonic() - start
-            if waited > PATIENCE:
-                raise TimeoutError
-            time.sleep(min(_SHORTEST_NAP + waited / 8, _LONGEST_NAP))
-            gone = waited > _LONGEST_NAP and not store.check(seats)
-            tally = store.add(key, 0)
-            if gone and tally % _DEPARTURE < len(ranks):
-                raise Absent
+        arrival = 1 + _ALARM * bool(alarms)
+        try:
+            tally = self._wait(key, seats, store.add(key, arrival))
+        except (Absent, TimeoutError):
+            store.add(key, -arrival)  # the next meeting has the same name
+            raise
         lines = store.get(f"{key}/alarms").splitlines() if tally >= _ALARM else ()
         if store.add(key, _DEPARTURE) % _ALARM // _DEPARTURE == len(ranks):
             for spent in (key, f"{key}/alarms")[: 1 + bool(lines)]:
                 store.delete_key(spent)
         return sorted({Alarm(*json.loads(line)) for line in lines})
+
+    def _wait(self, key: str, seats: list[str], tally: int) -> int:
+        start = time.monotonic()
+        while tally % _DEPARTURE < len(seats):
+            waited = time.monotonic() - start
+            if waited > PATIENCE:
+                raise TimeoutError
+            time.sleep(min(_SHORTEST_NAP + waited / 8, _LONGEST_NAP))
+            gone = waited > _LONGEST_NAP and not self._store.check(seats)
+            tally = self._store.add(key, 0)
+            if gone and tally % _DEPARTURE < len(seats):
+                raise Absent
+        return tally
 
 
 def _seat(rank: int) -> str:

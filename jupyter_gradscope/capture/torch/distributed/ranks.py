@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import sys
 import uuid
-from collections import Counter
 from contextlib import ExitStack, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -34,6 +34,9 @@ UNGUARDED = (
 NO_ANSWER = f"The other ranks did not come to the same point of a step within {PATIENCE} s."
 RAN_ON = "The run went on from there, so as not to leave other ranks waiting; nothing was put back."
 
+#: Each group's meetings so far, in all checks, which is what its ranks call the next one.
+_meetings_held: WeakKeyDictionary[Group, int] = WeakKeyDictionary()
+
 
 class Ranks:
     def __init__(self, recorder: Recorder, variables: Variables) -> None:
@@ -45,8 +48,6 @@ class Ranks:
         #: The groups that have exchanged something since then, and those that did in this step.
         self._due: list[Group] = []
         self._met: list[Group] = []
-        #: How often a group has met since its latest collective, which names its next meeting.
-        self._repeats = Counter[tuple[str, int]]()
         self._ran_on = False
 
     def watch(self, undo: ExitStack) -> None:
@@ -62,6 +63,8 @@ class Ranks:
         patch(undo, *internals.SET_DEFAULT_GROUP, follow)
         surround(undo, recorder, *torch_internals.RUN_BACKWARD, self._in_gradient_call)
         surround(undo, recorder, *internals.SHADOW_OTHERS, self._out_of_data)
+        for message in internals.MESSAGES:
+            surround(undo, recorder, *message, self._in_message)
         if recorder.stopping:
             undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
         undo.callback(self._leave)
@@ -141,6 +144,14 @@ class Ranks:
         yield
         self._due = self._exchanged()
 
+    def _in_message(self, group: Group, *_: Any, **__: Any) -> Around:
+        """It does not show that the whole group is in step."""
+        before = internals.collective_counts().get(group)
+        yield
+        if before is not None:
+            counted = internals.collective_counts()[group] - before
+            self._counts[group] = self._counts.get(group, 0) + counted
+
     def _exchanged(self) -> list[Group]:
         counts, before = internals.collective_counts(), self._counts
         return [g for g, count in counts.items() if count > before.get(g, 0) or g in self._due]
@@ -164,8 +175,9 @@ class Ranks:
             if meetings is None or not meetings.attending:
                 raise Absent
             for group in groups:
-                ranks = dist.get_process_group_ranks(group)
-                alarms = meetings.meet(self._name_meeting(group, ranks), ranks, alarms)
+                ranks, held = dist.get_process_group_ranks(group), _meetings_held.get(group, 0)
+                alarms = meetings.meet(f"{group.group_name}/{ranks[0]}/{held}", ranks, alarms)
+                _meetings_held[group] = held + 1
         except (Absent, TimeoutError, RuntimeError) as problem:
             if not isinstance(problem, Absent):
                 self._withdraw()
@@ -178,14 +190,6 @@ class Ranks:
         if first and (own is None or (first.cause and not own.cause)):
             recorder.add_alarm(first)
         recorder.release()
-
-    def _name_meeting(self, group: Group, ranks: list[int]) -> str:
-        position = f"{group.group_name}/{ranks[0]}", self._counts[group]
-        stale = [key for key in self._repeats if key[0] == position[0] and key != position]
-        for key in stale:
-            del self._repeats[key]
-        self._repeats[position] += 1
-        return f"{position[0]}/{position[1]}/{self._repeats[position]}"
 
     def _run_on(self, cause: str) -> None:
         """An update has gone through in spite of a halt, which now waits for the check's end."""
