@@ -37,3 +37,6 @@ class ByIdentity(MutableMapping[K, V]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def clear(self) -> None:
+        self._entries.clear()
