@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..source import place_of
 from ..trace import Course, Trace
-from . import progress, thresholds
+from . import paths, progress, thresholds
 from .diagnosis import Diagnosis, Kind, Mechanism, Severity
 from .wording import number
 
@@ -125,24 +125,28 @@ def with_hindsight(trace: Trace, diagnosis: Diagnosis) -> None:
         calmed and diagnosis.mechanism in (Mechanism.STEP_SIZE, Mechanism.DEPTH)
     )
     if (passed and progress.share_of_loss_left(course) < thresholds.LEARNT) or (
-        diagnosis.mechanism is Mechanism.STEP_SIZE and _only_rang(course)
+        diagnosis.mechanism is Mechanism.STEP_SIZE and _only_rang(trace, course)
     ):
         diagnosis.severity = Severity.NOTE
         loss = number(course.points[-1].loss or 0)
         diagnosis.sentences.append(f"The run got over it: the loss ended at {loss}.")
 
 
-def _only_rang(course: Course) -> bool:
+def _only_rang(trace: Trace, course: Course) -> bool:
     """Whether a run that began near a minimum left it and is settling again, its weights intact."""
-    if course.recent[-1].call.light or not course.snapshots:
-        return False  # a watch has no statistics from before and after
-    first, last = (
-        max(
-            (r.value.largest for key, r in s.readings.items() if key.variable and r.value),
-            default=0,
+    if course.recent[-1].call.light or not course.snapshots:  # a watch has only its updates
+        latest = next((s.update for s in reversed(trace.segments) if s.update), None)
+        if latest is None or trace.first_weight is None:
+            return False
+        first, last = trace.first_weight, paths.largest(c.after for c in latest.changes)
+    else:
+        first, last = (
+            max(
+                (r.value.largest for key, r in s.readings.items() if key.variable and r.value),
+                default=0,
+            )
+            for s in (course.snapshots[0], course.snapshots[-1])
         )
-        for s in (course.snapshots[0], course.snapshots[-1])
-    )
     peak = max(progress.losses(course.points), default=0)
     settling = progress.late_loss(course) * thresholds.DIVERGED_GRADIENT < peak
     return settling and last < thresholds.THROWN * first

@@ -33,6 +33,8 @@ class Trace:
     unfinished: Update | None = None
     #: Whether that is a line search, which overshoots on purpose.
     searching: bool = False
+    #: The size of the largest weight before the first update.
+    first_weight: float | None = None
     op_count: int = 0
     pass_count: int = 0
     _retention: Retention = field(default_factory=Retention)
@@ -55,6 +57,9 @@ class Trace:
         self.op_count += len(segment.ops)
         self.pass_count += len(segment.passes)
         self.frameworks.update(op.engine.framework for op in segment.ops[:1] + segment.ops[-1:])
+        if segment.update and self.first_weight is None:
+            weights = (change.before for change in segment.update.changes)
+            self.first_weight = max((w.largest for w in weights if w), default=None)
         for call in segment.passes:
             self.fed.update(t.variable for t, gradient in call.gradients if gradient and t.variable)
             self._part_with_another_model(call)

@@ -326,3 +326,29 @@ def test_a_step_that_is_compiled_whole_survives():
     assert report.resume_step == BAD_STEP
     torch.testing.assert_close(model.state_dict(), reference.model.state_dict(), atol=0.05, rtol=0)
     assert model[1].num_batches_tracked == BAD_STEP
+
+
+def test_a_run_that_rings_around_its_optimum_is_no_divergence():
+    torch.manual_seed(0)
+    model, x = nn.Linear(6, 1), torch.randn(64, 6)
+    goal = model(x).detach() + 2e-4 * torch.randn(64, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with watch() as report:
+        for _ in range(40):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), goal).backward()
+            optimizer.step()
+    assert report.ok, str(report)
+
+
+def test_a_function_that_is_an_argument_is_not_called_again():
+    weight, calls = nn.Parameter(torch.zeros(2, 3)), []
+
+    def distance(one, other):
+        calls.append(None)
+        return (one - other).square().sum(1).sqrt()
+
+    loss = nn.TripletMarginWithDistanceLoss(distance_function=distance)
+    report = stopped(lambda: loss(weight, torch.zeros(2, 3), torch.ones(2, 3) / 4).backward())
+    assert len(calls) == 2
+    assert "called your function again" in " ".join(str(report).split())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ....source.scopes import users_variables
 from ...recorder import Recorder
 from ...rescue import Rescue
 from .. import internals, measure, norms, state
@@ -37,7 +35,6 @@ class Survival:
         #: Whether an update has been committed since the last gradient call.
         self._updated = False
         self._differentiated = False
-        self._expects_updates: bool | None = None
         #: The inputs that did the damage, while the stop waits for other ranks.
         self._held_batch: dict[str, Tensor] | None = None
 
@@ -84,14 +81,12 @@ class Survival:
             with internals.unobserved():
                 self._held_batch = self._held_batch or self.inputs.batch()
             return
-        if self._expects_updates is None:
-            things = (thing for _, thing in users_variables(sys._getframe()))
-            self._expects_updates = any(issubclass(type(thing), Optimizer) for thing in things)
-        if final and not (self._expects_updates or self._sound):
+        trace = self._recorder.trace
+        if final and not (trace.expects_update or trace.now.updates or self._sound):
             self.journal.commit()
 
     def after_healthy_update(self) -> None:
-        self._expects_updates = self._updated = True
+        self._updated = True
         self._unsaved = False
         self.journal.commit()
 
