@@ -137,7 +137,7 @@ SPELLINGS: dict[str, Spelling] = {
         "math.log(x.size(axis))",
         "tf.math.log(tf.cast(tf.shape(x)[axis], x.dtype))",
         "ops.log(ops.cast(ops.shape(x)[axis], x.dtype))",
-        "jnp.log(x.shape[axis])",
+        "jnp.log(jnp.size(x, axis))",
     ),
     "softmax(x, None)": Spelling(
         "x.flatten().softmax(dim=0).view_as(x)",

@@ -1,5 +1,6 @@
 """Turns a rule's examples into programs of each dialect, and runs them under the check."""
 
+import functools
 import itertools
 import textwrap
 
@@ -90,19 +91,27 @@ def differentiate(formula, example, dialect):
 def _in_jax(formula, arrays, tracked, example):
     import jax
 
-    def total(*trained):
-        # The others are arguments too, or the compiler would fold what is computed from them.
-        *trained, others = trained
-        value = formula(**dict(zip(tracked, trained, strict=True)), **others)
-        return (value * _weights(value.shape, example.dtype)).sum(), value
-
-    run = jax.grad(total, argnums=range(len(tracked)), has_aux=True)
-    selects = "select(" in example.code or "pick(" in example.code
-    others = {name: array for name, array in arrays.items() if name not in tracked}
+    trained = {name: arrays[name] for name in tracked}
+    # Data is an argument too, or the compiler would fold what is computed from it.
+    data = {name: array for name, array in arrays.items() if name not in tracked}
+    run = _jax_gradient(formula, compiled="select(" not in example.code)
     with jax.enable_x64(example.dtype == "float64"):
-        arguments = jax.device_put([*(arrays[name] for name in tracked), others])
-        gradients, value = (run if selects else jax.jit(run))(*arguments)
-    return value, gradients
+        gradients, value = run(trained, data)
+    return value, [gradients[name] for name in tracked]
+
+
+@functools.lru_cache(maxsize=2)
+def _jax_gradient(formula, compiled):
+    import jax
+
+    def total(trained, data):
+        value = formula(**trained, **data)
+        return (value * _weights(value.shape, value.dtype)).sum(), value
+
+    run = jax.grad(total, has_aux=True)
+    # These tests are nearly all compilation, which is a third as long without LLVM's passes.
+    quickly = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    return jax.jit(run, compiler_options=quickly) if compiled else run
 
 
 def is_sound(arrays):

@@ -122,8 +122,9 @@ RULES = [
         exact=False,
         needs_trial=True,
         forms=[
-            "vector / (norm(vector, axis) + eps) -> unit_vectors(vector, axis, eps)",
-            "vector / maximum(norm(vector, axis), eps) -> floored_unit_vectors(vector, axis, eps)",
+            "vector / aligned(norm(vector, axis) + eps) -> unit_vectors(vector, axis, eps)",
+            "vector / aligned(maximum(norm(vector, axis), eps))"
+            " -> floored_unit_vectors(vector, axis, eps)",
         ],
         when=_is_euclidean,
         helper=_UNIT.format("", "(length + eps)")
