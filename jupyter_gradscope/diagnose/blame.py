@@ -215,8 +215,8 @@ def _blame_data(trace: Trace, origin: Origin, reader: Op | None, symptom: str) -
     if value.literal and origin.path:
         name = f"What {wording.mention(origin.path[0])} fills in"
     made = f", made at {place_of(maker.site.span)}," if maker else ""
-    if maker and reader and maker.site.library and maker.site.stack == reader.site.stack:
-        name, made = f"The input of {reader.scope or reader.name}", ""  # a library's own batch
+    if reader and _is_librarys_batch(value, reader):
+        name, made = f"The input of {reader.scope or reader.name}", ""
     sentences = [f"{name[0].upper()}{name[1:]}{made} holds {wording.tally(value)}"]
     numbers = probe.array(value)
     sentences[0] += f"{_rows_and_columns(numbers) if numbers is not None else ''}."
@@ -231,6 +231,14 @@ def _blame_data(trace: Trace, origin: Origin, reader: Op | None, symptom: str) -
     )
     title = f"{symptom}: {wording.trouble(value)} in the data"
     return _from_outside(trace, value, reader, Mechanism.DATA, title, reason)
+
+
+def _is_librarys_batch(value: Value, reader: Op) -> bool:
+    """Whether it has neither a name nor a line of the user's, as inside `fit`."""
+    maker = value.producer
+    if maker is None:
+        return value.name is None and value in reader.inputs and bool(reader.scope)
+    return maker.site.library is not None and maker.site.stack == reader.site.stack
 
 
 def _rows_and_columns(numbers: Array) -> str:

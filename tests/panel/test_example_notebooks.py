@@ -14,6 +14,7 @@ FAULTS = {
     "polynomial_loss": ("exploding", "tf.pow("),
     "where_hides_division": ("nonfinite", "prices / kilos"),
     "variational_fit": ("exploding", "optimizers.SGD("),
+    "fine_tuning": ("nonfinite", "/ in_answer.sum(1)"),
     "zero_residual_norm": ("nonfinite", ".sqrt()"),
 }
 
