@@ -200,6 +200,9 @@ class Check:
                 self._faults.first = self._faults.first or fault
 
     def _keep_snapshot(self) -> None:
+        if self._recorder.device_lost:
+            self.report._ticket = Ticket(refusal="a device-side assert has made the GPU unusable")
+            return
         # Half a model is worse than none.
         self.report._ticket = Ticket(refusal="jupyter-gradscope itself failed during the check")
         if not (self._recorder.fault or self._keeper_failed):

@@ -108,6 +108,8 @@ class Recorder:
         self.paused = False
         #: Whether this other thread works for the user's, which waits for it.
         self.is_deputy: Callable[[], bool] = lambda: False
+        #: Whether a failed assertion has taken an accelerator's memory, which ends the record.
+        self.device_lost = False
         #: The first fault of ours, after which nothing more is recorded.
         self.fault: Exception | None = None
         #: Whether to record ops. Where it is false, back ends only report empty gradient calls
@@ -219,6 +221,16 @@ class Recorder:
     def end_segment(self) -> None:
         """Have the ops so far examined now, without waiting for the op or call that follows."""
         self._end_segment()
+
+    def before_losing_device(self, failure: Failure) -> None:
+        """Examine now, since the coming op ends the device's context, unless the run is stopped."""
+        self._segment.failure = failure
+        self._end_segment()
+        if not self.stopped:
+            with self._untraced():
+                for course in self.trace.courses.values():
+                    course.finish()
+            self.device_lost, self._open, self.tracing = True, False, False
 
     def add_alarm(self, alarm: Alarm) -> None:
         """Record that another rank stops at the gradient call or update that has just ended."""

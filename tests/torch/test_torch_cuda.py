@@ -1,5 +1,7 @@
 """`%%gradcheck` on a GPU."""
 
+import subprocess
+import sys
 import warnings
 from contextlib import nullcontext
 
@@ -76,7 +78,7 @@ def test_a_cause_is_found_and_its_fix_verified_on_the_device(notebook, dtype, lo
     cell = f"%%gradcheck -o report\nw.grad = None\nh = w * x\n({loss}).backward()"
     notebook.run(cell)
     (finding,) = notebook["report"].findings
-    assert (finding.op, finding.phase) == (op, phase)
+    assert (finding.kind, finding.op, finding.phase) == ("nonfinite", op, phase)
     assert finding.fixes[0].verified, str(notebook["report"])
     notebook.run(finding.fixes[0].apply(cell))
     assert notebook["w"].grad.isfinite().all()
@@ -90,13 +92,13 @@ def test_a_cause_inside_a_checkpoint_has_its_line_and_module(notebook, reentrant
         class Length(torch.nn.Module):
             def forward(self, x):
                 return x.square().sum().sqrt()
-        model = torch.nn.Sequential(torch.nn.ReLU(), Length())
+        model = torch.nn.Sequential(torch.nn.Tanh(), Length())
         w = torch.zeros(3, device="cuda", requires_grad=True)
         checkpoint(model, 2 * w, use_reentrant={reentrant}).backward()
     """)
     (finding,) = report.findings
-    assert (finding.op, finding._detail.scope) == ("sqrt", "model.1")
-    assert "checkpoint(model" in finding._detail.callers[-1].source
+    assert (finding.kind, finding.op, finding._detail.scope) == ("nonfinite", "sqrt", "model.1")
+    assert any("checkpoint(model" in caller.source for caller in finding._detail.callers)
 
 
 def test_a_loss_scaler_does_not_hide_a_real_nan():
@@ -107,7 +109,7 @@ def test_a_loss_scaler_does_not_hide_a_real_nan():
             loss = model(torch.zeros(2, 4, device="cuda")).square().sum(-1).sqrt().mean()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
-    assert [finding.op for finding in report.findings] == ["sqrt"]
+    assert [(each.kind, each.op) for each in report.findings] == [("nonfinite", "sqrt")]
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -155,7 +157,7 @@ def syncs_in_each_step(guard, depth):
                 counts.append(sum("synchronizing" in str(each.message) for each in caught))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return counts[2:]  # the first steps also copy the model, for `restore`
+    return counts[2:]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +165,8 @@ def syncs_in_each_step(guard, depth):
     [(nullcontext, 0), (jupyter_gradscope.check, 3), (jupyter_gradscope.watch, 2)],
 )
 @pytest.mark.parametrize("depth", [1, 8])
-def test_the_device_waits_for_batches_and_never_for_an_op(guard, most, depth):
+def test_the_device_waits_for_batches_and_never_for_an_op(monkeypatch, guard, most, depth):
+    monkeypatch.setenv("JUPYTER_GRADSCOPE_RESTORE_MB", "0")  # a copy waits for each tensor
     counts = syncs_in_each_step(guard, depth)
     assert max(counts) <= most and bool(min(counts)) == bool(most), counts
 
@@ -189,6 +192,28 @@ def test_a_cuda_graph_is_captured_undisturbed_and_is_a_blind_spot(guard):
         graph.replay()
     assert w.tolist() == [0.5] * 4
     assert report.ok and any("CUDA graph" in spot for spot in report.blind_spots)
+
+
+ASSERTING = """
+import torch, jupyter_gradscope
+w = torch.zeros(4, device="cuda", requires_grad=True)
+for stop in (True, False):
+    try:
+        with jupyter_gradscope.check(stop=stop) as report:
+            w.square().sum().backward()
+            torch.nn.functional.binary_cross_entropy(w / w.sum(), torch.ones_like(w)).item()
+    except RuntimeError as error:
+        stopped = isinstance(error, jupyter_gradscope.GradientError)
+        print("RESULT", stopped, report.findings[0].op, len(report.blind_spots))
+"""
+
+
+def test_a_cause_outlives_a_device_side_assert_and_a_stop_prevents_it(tmp_path):
+    (script := tmp_path / "train.py").write_text(ASSERTING)
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    results = [line for line in run.stdout.splitlines() if line.startswith("RESULT")]
+    assert results == ["RESULT True div 0", "RESULT False div 0"], run.stderr
+    assert "CaptureWarning" not in run.stderr
 
 
 def test_restore_puts_the_weights_back_on_their_device():

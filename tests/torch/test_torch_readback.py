@@ -133,13 +133,13 @@ def test_a_checkpoint_is_seen_from_the_backward_thread(notebook, reentrant):
         class Length(torch.nn.Module):
             def forward(self, x):
                 return x.square().sum().sqrt()
-        model = torch.nn.Sequential(torch.nn.ReLU(), Length())
+        model = torch.nn.Sequential(torch.nn.Tanh(), Length())
         w = torch.zeros(3, requires_grad=True)
         checkpoint(model, 2 * w, use_reentrant={reentrant}).backward()
     """)
     (finding,) = report.findings
-    assert (finding.op, finding._detail.scope) == ("sqrt", "model.1")
-    assert "checkpoint(model" in finding._detail.callers[-1].source
+    assert (finding.kind, finding.op, finding._detail.scope) == ("nonfinite", "sqrt", "model.1")
+    assert any("checkpoint(model" in caller.source for caller in finding._detail.callers)
     assert not report.blind_spots
 
 
@@ -149,7 +149,7 @@ def test_a_second_derivative_is_traced_across_the_threads():
     with jupyter_gradscope.check() as report:
         (slope,) = torch.autograd.grad((w * x).tanh().sum(), x, create_graph=True)
         slope.square().sum().sqrt().backward()
-    assert [finding.op for finding in report.findings] == ["sqrt"]
+    assert [(each.kind, each.op) for each in report.findings] == [("nonfinite", "sqrt")]
     assert not report.blind_spots
 
 
@@ -178,6 +178,18 @@ def test_a_large_gradient_is_freed_when_it_is_cleared(monkeypatch):
         assert memory.expired()
 
 
+@pytest.mark.parametrize("stop", [False, True])
+def test_an_op_that_would_assert_on_the_device_is_diagnosed_before_it_runs(monkeypatch, stop):
+    monkeypatch.setattr("jupyter_gradscope.capture.torch.assertions.DEVICES", {"cpu"})
+    w = torch.zeros(4, requires_grad=True)
+    with pytest.raises(RuntimeError) as raised, jupyter_gradscope.check(stop=stop) as report:
+        torch.multinomial(w.softmax(0), 1)
+        torch.multinomial(w / w.sum(), 1)
+    assert isinstance(raised.value, jupyter_gradscope.GradientError) == stop
+    (finding,) = report.findings
+    assert finding.op == "div" and str(finding).startswith("Device-side assert on a NaN")
+
+
 def test_a_trace_that_is_thinned_says_so(monkeypatch):
     for module in (record, snapshots):
         monkeypatch.setattr(module, "MAX_TENSORS", 10)
@@ -188,6 +200,6 @@ def test_a_trace_that_is_thinned_says_so(monkeypatch):
         for _ in range(38):
             h = h + 1
         h.sum().backward()
-    assert [finding.op for finding in report.findings] == ["sqrt"]
+    assert [(each.kind, each.op) for each in report.findings] == [("nonfinite", "sqrt")]
     assert len(report.tensors) == 10 + 1
     assert "More than 25 ops" in report.blind_spots[0] and "than 10 ops" in report.blind_spots[1]

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...trace import Op, Value, vocabulary
+from ...trace import Failure, Op, Value, vocabulary
 from ..patches import hide_own_frames
 from ..recorder import Recorder
-from . import graph, internals
+from . import assertions, graph, internals
 from .calls import Call, tensors_in
 from .catalogue import Kind, kind_of
 from .engine import engine_for
@@ -69,6 +69,9 @@ class ForwardMode(TorchFunctionMode):
             if kind is not None:
                 started = self.start(kind, func, args, kwargs, caller)
         try:
+            if started and started.op.name in assertions.LARGEST:
+                started = self._unless_bound_to_fail(started)
+                self._recorder.raise_if_stopped()
             result = stand_in_for(caller)(func, args, kwargs)
         except BaseException as error:
             self.fail(started, error)
@@ -106,6 +109,16 @@ class ForwardMode(TorchFunctionMode):
         if started and isinstance(error, Exception) and "Recomputation" not in type(error).__name__:
             started.op.error = f"{type(error).__name__}: {error}"
             self._recorder.add_op(started.op)
+
+    def _unless_bound_to_fail(self, started: Started) -> Started | None:
+        op, recorder = started.op, self._recorder
+        with recorder.guard, internals.unobserved():
+            if not (op.inputs and assertions.is_bound_to_fail(op, started.operands[0])):
+                return started
+            op.error = assertions.ERROR
+            recorder.add_op(op)
+            recorder.before_losing_device(Failure(op.site, op.error))
+        return None
 
     def _start(
         self,
