@@ -303,3 +303,22 @@ def test_a_loaded_report_is_the_same_panel_without_apply(lab, notebook):
     assert lab.value("'torch' in sys.modules") == "False"
     widgets = "sys.modules['ipywidgets.widgets.widget']._instances.values()"
     assert lab.value(f"sum(hasattr(each, 'summary') for each in {widgets})") == "1"
+
+
+def test_a_stopped_watch_is_fixed_and_run_again(lab):
+    lab.open(LOAD, SETUP.replace("step == 2", "step == 25"), ROOT, "%%gradwatch\ntrain(30)")
+    lab.run_all()
+    panel = lab.cell(3).locator(".gsp")
+    expect(panel).to_contain_text("stopped, resume from step 25")
+    expect(panel.get_by_role("checkbox")).not_to_be_checked()
+    panel.get_by_role("checkbox").check()
+    rewind = re.compile(r"go back to step (\d+): the (\d+) steps since are discarded")
+    expect(panel).to_contain_text(rewind)
+    assert sum(map(int, rewind.search(panel.inner_text()).groups())) == 25
+    panel.get_by_role("checkbox").uncheck()
+    button(panel, "Apply and re-run").click()
+    expect(panel).to_contain_text("No NaN, inf, spike or divergence")
+    expect(panel).to_have_count(1)
+    panel.get_by_text("Details").click()
+    panel.get_by_role("tab", name="Parameters").click()
+    expect(panel.get_by_label("Selected parameter").locator("path.gsp-series")).to_have_count(2)
