@@ -42,7 +42,9 @@ class Examiner:
         """The new causes in the segment that has just ended."""
         damage, self.fresh = self._damage, []
         # A check's update is followed even so: it shows whether a large gradient was clipped.
-        if (self._watching or trace.latest.passes) and _is_routine(trace.latest):
+        routine = (self._watching or trace.latest.passes) and _is_routine(trace.latest)
+        # A spike in the first calls shows only by the ordinary call that follows it.
+        if routine and trace.pass_count > thresholds.EARLY_CALLS:
             return []
         # Once the weights are spoiled everything is NaN, and none of it is news.
         spoiled = damage and (damage.spoiled_at or damage.mechanism is Mechanism.SPOILED_BEFORE)

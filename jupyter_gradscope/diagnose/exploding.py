@@ -20,8 +20,9 @@ def detect(trace: Trace) -> Iterator[Diagnosis]:
         latest = course.recent[-1]
         if latest.segment is trace.latest and latest.call.gradients and not trace.searching:
             found = divergence.diagnose(trace, course)
-            if not (found or latest.call.light) and math.isfinite(latest.point.gradient_norm):
-                found = _in_call(course, latest) or _spike_at_the_start(course)
+            if not found and math.isfinite(latest.point.gradient_norm):
+                found = None if latest.call.light else _in_call(course, latest)
+                found = found or _spike_at_the_start(course)
             if found:
                 yield found
 

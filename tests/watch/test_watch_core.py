@@ -125,6 +125,17 @@ def test_a_spike_is_announced_and_the_run_goes_on(capsys):
     assert report.history.loss["(w * w / x).mean().backward()"].steps[-1] == 39
 
 
+def test_a_spike_in_the_first_step_is_told_by_the_second():
+    w = torch.nn.Parameter(torch.zeros(3))
+    optimizer = torch.optim.Adam([w], lr=0.1)
+    with watch() as report:
+        for _ in range(6):
+            optimizer.zero_grad()
+            ((w / (w.norm() + 1e-6) - torch.tensor([1.0, 2.0, 3.0])) ** 2).mean().backward()
+            optimizer.step()
+    assert [(f.kind, f.step, f.op) for f in report.findings] == [("exploding", 0, "div")]
+
+
 def test_a_caught_stop_leaves_the_guard_on():
     w = torch.nn.Parameter(torch.ones(2))
     optimizer = torch.optim.SGD([w], lr=0.01)
