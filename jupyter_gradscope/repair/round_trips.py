@@ -159,6 +159,8 @@ class _Translator:
         function, name = call.func, self._name_of(call.func)
         receiver = function.value if isinstance(function, ast.Attribute) else None
         short = function.attr if isinstance(function, ast.Attribute) else name.rpartition(".")[2]
+        if self._is_detach(call) and call.args:  # stop_gradient(x)
+            return self._leave(call, call.args[0])
         if receiver and (short in translations.LEAVING_METHODS or self._is_detach(call)):
             return self._leave(call, receiver)
         if self._is_rewrap(call):
@@ -268,7 +270,9 @@ class _Translator:
         )
 
     def _is_detach(self, call: ast.Call) -> bool:
-        return call is self._home.node and self._traced[call][-1].name == "detach"
+        is_cut = call is self._home.node and self._traced[call][-1].name == "detach"
+        # A layer or `tree.map` that stops the gradient inside does more than that.
+        return is_cut and dotted(call.func)[-1:] in ([], ["detach"], ["detach_"], ["stop_gradient"])
 
     def _name_of(self, function: ast.expr) -> str:
         """`numpy.mean` under any alias; the bare name for a builtin."""

@@ -184,7 +184,9 @@ def _compare(runs: _Runs, healthy: Array, stretch: Stretch, exact: bool) -> floa
         raise Rejected("it changes elements that were healthy")
     if not _close(runs.new[healthy], reference, tolerance, tolerance * noise).all():
         raise Rejected("it loses precision in elements that were healthy")
-    return _size(runs.new[healthy] - reference) / scale if scale else 0.0
+    # Elements that are next to nothing are measured against what they are next to.
+    size = scale if scale > tolerance * noise else noise
+    return _size(runs.new[healthy] - reference) / size
 
 
 def _check_mended(

@@ -16,7 +16,7 @@ SIGNS = {"error": "✖", "warning": "▲", "note": "•"}
 EXCERPT_LINES = 6
 CALLERS = 3
 
-_FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow"}
+_FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX"}
 
 
 class MarkedLine(NamedTuple):

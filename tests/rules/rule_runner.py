@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import textwrap
 
 import numpy as np
@@ -25,6 +26,15 @@ def dialects_of(rule, example):
         return [example.dialect]
     dialects = (dialect for dialect in rule.only or DIALECTS if dialect != example.unless)
     return [dialect for dialect in dialects if _can_spell(example.code, dialect, rule)]
+
+
+def is_due(rule, example, dialect, essential=False):
+    """JAX compiles for a second an example, so as a rule it runs only what is particular to it."""
+    if dialect != "jax" or os.environ.get("ALL_JAX_RULES"):
+        return True
+    return rule.only == ("jax",) or (
+        essential and (example is rule.examples[0] or isinstance(example, Program))
+    )
 
 
 def source_of(rule, example, dialect):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from rule_runner import dialects_of, is_sound, source_of
+from rule_runner import dialects_of, is_due, is_sound, source_of
 
 from jupyter_gradscope.repair import notes, proposing
 from jupyter_gradscope.rules import RULES
@@ -16,6 +16,7 @@ def each(kind):
         for rule in RULES
         for number, example in enumerate(getattr(rule, kind))
         for dialect in dialects_of(rule, example)
+        if is_due(rule, example, dialect, essential=kind == "examples")
     ]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rule_runner import dialects_of, differentiate, source_of
+from rule_runner import dialects_of, differentiate, is_due, source_of
 
 from jupyter_gradscope.repair import notes, proposing
 from jupyter_gradscope.rules import RULES, Example
@@ -18,6 +18,7 @@ EXACT = [
     for number, example in enumerate(rule.examples)
     if isinstance(example, Example)
     for dialect in dialects_of(rule, example)
+    if is_due(rule, example, dialect)
 ]
 
 

@@ -40,8 +40,17 @@ def tensorflow_state(things):
         yield from (variable.numpy() for variable in variables)
 
 
+def jax_state(things):
+    import jax
+
+    for thing in things:
+        with contextlib.suppress(TypeError, ValueError):  # a dictionary whose keys have no order
+            arrays = [leaf for leaf in jax.tree.leaves(thing) if isinstance(leaf, jax.Array)]
+            yield from (np.array(array) for array in arrays if array.dtype == np.float32)
+
+
 #: For each framework: the weights, buffers and optimizer state among the cells' variables.
-STATE = {"torch": torch_state, "tensorflow": tensorflow_state}
+STATE = {"torch": torch_state, "tensorflow": tensorflow_state, "jax": jax_state}
 
 
 def cases(*kinds):

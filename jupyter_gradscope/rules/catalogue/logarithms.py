@@ -210,8 +210,7 @@ RULES = [
         exact=True,
         fragile=True,
         forms=[
-            f"log({det}) -> {rewrite}(matrix)"
-            for rewrite in ("logabsdet", "logabsdet_by_qr")
+            f"log({det}) -> logabsdet(matrix)"
             for det in (
                 "(det | linalg_det | matrix_determinant)(matrix)",
                 "abs((det | linalg_det | matrix_determinant)(matrix))",
@@ -222,8 +221,6 @@ RULES = [
             "det(x)": Spelling(
                 "torch.linalg.det(x)", "tf.linalg.det(x)", "ops.det(x)", "jnp.linalg.det(x)"
             ),
-            # By default JAX multiplies out a 2 x 2 determinant.
-            "logabsdet_by_qr(x)": Spelling(jax="jnp.linalg.slogdet(x, method='qr')[1]"),
             "logabsdet(x)": Spelling(
                 "torch.linalg.slogdet(x)[1]",
                 "tf.linalg.slogdet(x)[1]",
@@ -231,7 +228,11 @@ RULES = [
                 "jnp.linalg.slogdet(x)[1]",
             ),
         },
-        examples=[example("log(det(1e-30 * a))", a=[[2.0, 0.5], [0.5, 1.0]])],
+        examples=[
+            example("log(det(1e-20 * a))", a=[[2.0, 0.5, 0.0], [0.5, 1.0, 0.0], [0.0, 0.0, 1.0]]),
+            # JAX's slogdet multiplies out a 2 x 2 determinant too.
+            example("log(det(1e-30 * a))", unless="jax", a=[[2.0, 0.5], [0.5, 1.0]]),
+        ],
         misses=[example("log(det(a))", a=[[1.0, 2.0], [2.0, 1.0]])],
     ),
     Rule(
