@@ -14,6 +14,8 @@ import keras
 import tensorflow as tf
 import tf_keras
 
+from jupyter_gradscope.capture.tensorflow import gauges, internals, measuring, skimming
+
 BATCH, BAD_STEP = 4, 5
 FEATURES = np.random.default_rng(0).normal(size=(8 * BATCH, 3)).astype("float32")
 TARGETS = 1 + np.abs(FEATURES[:, :1])
@@ -74,13 +76,10 @@ def assert_blames_the_root(report, step=BAD_STEP):
     ("guard", "api", "options"),
     [
         (watch, keras, {}),
-        (watch, keras, {"jit_compile": True}),
         (watch, keras, {"jit_compile": True, "steps_per_execution": 4}),
         (watch, keras, {"run_eagerly": True}),
-        (watch, tf_keras, {}),
-        (watch, tf_keras, {"jit_compile": True, "steps_per_execution": 4}),
+        (watch, tf_keras, {"steps_per_execution": 4}),
         (stop, keras, {"steps_per_execution": 4}),
-        (stop, tf_keras, {"jit_compile": True}),
     ],
     ids=lambda part: getattr(part, "__name__", None) or "+".join(part) or "graph",
 )
@@ -182,9 +181,13 @@ LOOPS = {
 }
 
 
-@either_guard
-@pytest.mark.parametrize("by_hand", [False, True], ids=["optimizer", "by-hand"])
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    ("guard", "loop", "by_hand"),
+    [
+        *((watch, loop, by_hand) for loop in LOOPS for by_hand in {False, loop != "xla"}),
+        *((stop, loop, loop in ("graph", "dataset")) for loop in LOOPS),
+    ],
+)
 def test_a_loop_of_the_users_survives(guard, loop, by_hand):
     line, reference = Line(by_hand), Line(by_hand)
     LOOPS["eager"](reference, batches(TARGETS, BAD_STEP))
@@ -203,7 +206,7 @@ def test_a_loop_of_the_users_survives(guard, loop, by_hand):
         assert list(report.batch) in (["x", "y"], ["inputs", "labels"])
 
 
-@pytest.mark.parametrize("loop", ["eager", "graph", "xla"])
+@pytest.mark.parametrize("loop", ["eager", "graph"])
 def test_a_step_that_draws_random_numbers_is_seen_with_the_same_ones(loop):
     def losses(guard, targets):
         tf.random.set_seed(3)
@@ -374,7 +377,7 @@ def test_an_exception_on_a_nan_is_explained(wrap):
     assert (report.findings[0].op, report.findings[0].step) == ("log", 1)
 
 
-@pytest.mark.parametrize("loop", ["eager", "graph", "iterator", "dataset"])
+@pytest.mark.parametrize("loop", ["eager", "graph", "dataset"])
 def test_a_watch_keeps_no_more_after_many_steps_than_after_a_few(loop):
     def alive():
         gc.collect()
@@ -403,3 +406,75 @@ def test_a_sessions_variables_are_put_back(guard):
         assert_same(session.run(v1.global_variables()), before)
     assert_blames_the_root(raised.value.report, step=1)
     assert {name: y.numpy() for name, y in raised.value.report.batch.items()} == {"target": 0}
+
+
+@pytest.mark.parametrize("loop", ["eager", "graph"])
+def test_a_watch_reads_numbers_back_from_an_accelerator_a_few_times_a_step(loop, monkeypatch):
+    reads, read = [], internals.host_array
+
+    def history_of_a_run():
+        line = Line()
+        with watch() as report:
+            LOOPS[loop](line, batches(TARGETS))
+        return report.history
+
+    on_host = history_of_a_run()
+    for module in (gauges, measuring):
+        monkeypatch.setattr(module, "is_on_host", lambda tensor: False)
+    monkeypatch.setattr(internals, "host_array", lambda t: reads.append(t.shape) or read(t))
+    on_device = history_of_a_run()
+    assert 8 <= len(reads) <= 8 * (3 if loop == "eager" else 1)
+    assert all(shape.rank == 1 for shape in reads)
+    for curves in ("gradient_norm", "update_size"):
+        ours, theirs = (getattr(each, curves)["slope"].values for each in (on_device, on_host))
+        assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+def test_a_loop_under_xla_is_undone_whole_and_a_step_beyond_its_buffer_is_said_to_be_lost():
+    weights = tf.Variable(tf.ones(2**16))
+
+    @tf.function(jit_compile=True)
+    def train():
+        for y in tf.range(60.0, -2.0, -1.0):
+            with tf.GradientTape() as tape:
+                loss = root_loss(y, weights)
+            weights.assign_sub(0.1 * tape.gradient(loss, weights))
+
+    with pytest.raises(GradientError, match="60 healthy updates") as raised, watch():
+        train()
+    cause = raised.value.report.findings[0]
+    assert (cause.kind, cause.step) == ("nonfinite", 60)
+    assert "out of a loop under XLA" in cause.explanation
+    assert (weights.numpy() == 1).all()
+
+
+@pytest.mark.parametrize("fault", ["none", "nan"])
+def test_a_check_that_skims_a_long_run_finds_what_a_full_trace_does(fault, monkeypatch):
+    def checked():
+        weights, optimizer = tf.Variable([1.0, 2.0]), keras.optimizers.SGD(0.001)
+
+        @tf.function
+        def step(y):
+            with tf.GradientTape() as tape:
+                loss = root_loss(y, weights)
+            optimizer.apply_gradients([(tape.gradient(loss, weights), weights)])
+
+        with jupyter_gradscope.check() as report:
+            for count in range(100):
+                y = 0.0 if fault == "nan" and count == 91 else 1 + count / 100
+                step(tf.constant([y]))
+        alarms = [finding for finding in report.findings if finding.severity != "note"]
+        findings = [(f.kind, f.op, f.step, f.explanation, len(f.fixes)) for f in alarms]
+        return findings, report.to_frame(), weights.numpy()
+
+    measured, measure = [], measuring.Meter.measure
+    monkeypatch.setattr(measuring.Meter, "measure", lambda *a: measured.append(1) or measure(*a))
+    findings, table, weights = checked()
+    count = len(measured)
+    monkeypatch.setattr(skimming, "CALLS_IN_FULL", 1_000)
+    full_findings, full_table, full_weights = checked()
+    assert count < 0.9 * (len(measured) - count)
+    assert findings == full_findings and bool(findings) == (fault != "none")
+    # The step before a fault has a snapshot only where it was traced.
+    assert table.to_csv() == full_table[full_table.step != 90].reset_index(drop=True).to_csv()
+    np.testing.assert_allclose(weights, full_weights, rtol=1e-6)

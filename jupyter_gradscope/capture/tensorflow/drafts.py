@@ -19,6 +19,8 @@ class Draft:
         self.proto = internals.function_definition(name)
         for attr in internals.SWAP_ATTRS:
             self.proto.attr.pop(attr, None)
+        #: The tensors that have been added, by what they were made for.
+        self.made: dict[object, str] = {}
         self._serial = itertools.count()
         self._nodes: dict[Operation, Any] = {}
         self._arguments: dict[int, str] = {}

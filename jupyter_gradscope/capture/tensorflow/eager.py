@@ -22,6 +22,8 @@ from .variables import Store
 
 #: Their result is their operand, or its content.
 _ALIASES = {"ReadVariableOp", "_EagerConst"}
+#: What comes out of these is data, and nothing that goes in holds numbers.
+_FEEDERS = {"IteratorGetNext", "IteratorGetNextAsOptional", "OptionalHasValue", "OptionalGetValue"}
 _NO_PLACE = Origin(NOWHERE, "", PLAIN)
 
 
@@ -173,7 +175,7 @@ class EagerOps:
         stage = self._stage
         if kind.writes:
             return self._note_write(kind, inputs)
-        if not stage.recorder.tracing or stage.updating or not outputs:
+        if not stage.recorder.tracing or stage.updating or not outputs or kind.kind in _FEEDERS:
             return None
         taped = internals.is_taped(inputs)
         if stage.deriving and not taped:

@@ -15,7 +15,7 @@ from ...trace import Value
 from ..recorder import PROBE_BUDGET
 from . import internals, purity
 from .data import name_of_batch
-from .deferring import Deferring, Reruns
+from .deferring import Deferring
 from .eager import EagerOps
 from .guarding import LightPlanner, StoppingPlanner, WatchingPlanner
 from .hooks import muted
@@ -25,8 +25,10 @@ from .measuring import NUMERIC
 from .plan import Route
 from .planning import Planner, plan_function, unseen_function
 from .replay import Arrival, Frame, Replay, finish
+from .reruns import Reruns
 from .rewriting import Copy, Rewriter
 from .scribe import Origin
+from .skimming import Skimming
 from .stage import Stage
 from .variables import Store, read_contents
 
@@ -80,6 +82,7 @@ class Functions:
         self._stage, self._eager = stage, eager
         self._rewriter = Rewriter(self._receive)
         self._reruns = Reruns(stage)
+        self._skimming = None if stage.watcher else Skimming(stage)
         self._run: _Run | None = None
         self._read_only: dict[bytes, set[int]] = {}
         hooks = stage.hooks
@@ -100,20 +103,27 @@ class Functions:
             return original(function, *args)
         stage = self._stage
         is_outermost = not (stage.deriving or stage.updating)
-        if is_outermost and stage.recorder.stopping and not internals.any_tape_is_open():
+        name, skimming, failed = internals.registered_name(function), None, True
+        if is_outermost and not internals.any_tape_is_open():
             with stage.aside:
-                if stage.library.differentiates(internals.registered_name(function)):
+                if stage.library.differentiates(name):
                     stage.begin_step()
             stage.raise_if_stopped()
+            with stage.aside:
+                skimming = self._skimming if self._skimming and self._skimming.begin(name) else None
         stage.running = functools.partial(_named_arguments, function, args), sys._getframe(1)
         try:
-            outputs = self._observe(original, function, args)
+            outputs, failed = self._observe(original, function, args), False
         except tf.errors.OpError:
             if not stage.rollback.halted:
                 raise
             outputs = None
         finally:
-            stage.running, stage.recorder.lagging = None, False
+            if skimming:
+                with stage.aside:
+                    skimming.end(name, failed)
+                stage.watcher = None
+            stage.running, stage.recorder.lagging, stage.changing = None, False, set()
         if is_outermost:
             stage.raise_if_stopped()
         return outputs
@@ -147,7 +157,6 @@ class Functions:
             else:
                 stage.last_call = self._as_one_op(function, operands, outputs or (), taped)
                 stage.later(_forget_contents, stage.changing, idle=())
-            stage.changing = set()
             stage.last_call = stage.last_call if taped else None
         return outputs
 
@@ -182,9 +191,10 @@ class Functions:
         replay = Deferring(stage, name_data, self._reruns) if stage.watcher else None
         if replay and plan.light and purity.is_pure(stage.library, name):
             priors = read_contents(stage.changing)
-            stage.rollback.priors = {**priors, **stage.rollback.priors}
+            if stage.recorder.stopping:
+                stage.rollback.priors = {**priors, **stage.rollback.priors}
             replay.rerun = self._reruns.of(plan, name_data, args, priors, arguments)
-        frame, copy = Frame(plan, None, partner), self._rewriter.copy_of(plan)
+        frame, copy = Frame(plan, None, partner), self._rewriter.copy_of(plan, outermost=True)
         return _Run(stage, replay or Replay(stage, name_data), frame, copy, arguments)
 
     def _planner_for(self, name: str, taped: bool) -> type[Planner]:
@@ -235,7 +245,7 @@ class Functions:
                 outputs = original(context, name, inputs, count)
                 self._stage.recorder.give_up(run.fault)
                 return outputs
-        if compiled:
+        if copy.layout:
             with self._stage.aside:
                 extras = (outputs or [])[count:]
                 run.replay.arrivals += copy.arrivals(extras, self._rewriter.streamed)

@@ -78,7 +78,10 @@ class WatchingPlanner(StoppingPlanner):
         if mark.glance is None or not self._live.counts(mark):
             return
         tensors = [self._reading(thing) for thing in mark.tensors]
-        afters = [self._content(handle, self._position) for handle in mark.reads]
+        afters = [
+            None if position in mark.unwatched else self._content(handle, self._position)
+            for position, handle in enumerate(mark.reads)
+        ]
         reads = [(self._ref(h), self._gauge(r)) for h, r in zip(mark.reads, afters, strict=True)]
         moves = []
         if mark.since in self._positions:

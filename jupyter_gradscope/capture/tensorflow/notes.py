@@ -126,6 +126,8 @@ class Mark:
     glance: Callable[[Seen], None] | None = None
     #: An earlier mark that read the same variables first, for `Seen.moves`.
     since: Mark | None = None
+    #: The positions of `reads` that a glance does without.
+    unwatched: range = range(0)
 
 
 @dataclass(slots=True, eq=False)

@@ -185,6 +185,11 @@ class Optimizers:
         reads = self._handles([*step.variables, *slots, *stored.values()])
         mark = Mark(end, tensors, reads, anchors=anchors, is_update=True, glance=glance)
         mark.since = step.start
+        # State that is not finite shows in the weights, or in the norm of the gradient, unless it
+        # has a narrower range than that norm. Only the state shows whether gradients accumulate.
+        is_narrow = any(tf.as_dtype(slot.dtype).size < 4 for slot in slots)
+        if not (is_narrow or getattr(inner, "gradient_accumulation_steps", None)):
+            mark.unwatched = range(len(step.variables), len(step.variables) + len(slots))
         stage.emit(mark)
 
     def _handles(self, variables: Sequence[Any]) -> list[Any]:

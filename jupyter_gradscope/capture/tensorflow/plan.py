@@ -235,7 +235,7 @@ class Plan:
     outputs: list[int] = field(default_factory=list)
     #: Positions of the inputs whose values the caller must supply.
     wanted: set[int] = field(default_factory=set)
-    constants: dict[int, tuple[Value, Any]] = field(default_factory=dict)
+    constants: dict[int, Value] = field(default_factory=dict)
     #: Tensors that come from an iterator or a feed, by key.
     data: dict[int, Tensor] = field(default_factory=dict)
     #: Whether anything in it is worth recording.
@@ -250,5 +250,5 @@ class Plan:
     written: list[int] = field(default_factory=list)
     #: Whether it sends out a watch's norms and nothing else.
     light: bool = False
-    #: The instrumented function, once there is one. It lives as long as the plan.
-    copy: Any = None
+    #: The instrumented functions, by their route. They live as long as the plan.
+    copies: dict[Route, Any] = field(default_factory=dict)

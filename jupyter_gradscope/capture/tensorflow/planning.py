@@ -393,7 +393,7 @@ class Planner:
         node = self._stage.library.node(tensor.op)
         if value is not None:
             value.literal, value.name = (node.literal, node.name) if node else (False, None)
-            self._plan.constants[id(tensor)] = value, value.held
+            self._plan.constants[id(tensor)] = value
             self._known.add(id(tensor))
 
     def _fetch(self, tensor: Tensor) -> int:

@@ -30,9 +30,12 @@ def is_pure(library: Library, name: str) -> bool:
 
 def is_whole_step(library: Library, name: str) -> bool:
     """Whether it is pure, takes a gradient, and is not a loop of steps that could be told apart."""
-    if not library.differentiates(name) or not is_pure(library, name):
+    if not library.differentiates(name):
         return False
-    return not _loops_over_steps(library, name)
+    derived, key = library.by_function[name].derived, ("whole step", name)
+    if key not in derived:
+        derived[key] = is_pure(library, name) and not _loops_over_steps(library, name)
+    return bool(derived[key])
 
 
 def _loops_over_steps(library: Library, name: str) -> bool:

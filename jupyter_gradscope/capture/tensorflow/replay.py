@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -358,9 +359,7 @@ class Replay:
     def _first_sight(self, frame: Frame, key: int) -> Any:
         plan = frame.plan
         if key in plan.constants:
-            value, held = plan.constants[key]
-            value.held = held
-            return value
+            return copy.copy(plan.constants[key])  # an old segment drops the numbers of its own
         if key not in frame.raw:
             outer = frame.parent and self._thing(frame.parent, key)
             return outer or self._stage.stores.by_id(key)

@@ -68,9 +68,12 @@ class Rewriter:
         for remove in self._removals:
             remove()
 
-    def copy_of(self, plan: Plan) -> Copy:
-        copy: Copy = plan.copy or self._build(plan)
-        plan.copy = copy
+    def copy_of(self, plan: Plan, outermost: bool = False) -> Copy:
+        # Results cost less than a sink, and serve as well where all tensors leave at the end.
+        route = Route.RESULTS if outermost and len(plan.chunks) == 1 else plan.route
+        if route not in plan.copies:
+            plan.copies[route] = self._build(plan, route)
+        copy: Copy = plan.copies[route]
         return copy
 
     def _register(self, plan: Plan, draft: Draft) -> str:
@@ -81,23 +84,23 @@ class Rewriter:
         self._removals = [*(r for r in self._removals if r.alive), removal]
         return name
 
-    def _build(self, plan: Plan) -> Copy:
+    def _build(self, plan: Plan, route: Route) -> Copy:
         draft = Draft(plan.name, plan.definition)
         copy = Copy("")
         sinks = copy.sinks
         #: The last node that the next one to send tensors must wait for.
         previous: str | None = None
-        stream = draft.add_arguments(streams.STATE) if plan.route is Route.STREAM else None
+        stream = draft.add_arguments(streams.STATE) if route is Route.STREAM else None
         extras: list[tuple[str, int]] = []
         for chunk in plan.chunks:
             tensors = [_fetched(draft, fetch) for fetch in chunk.fetches.values()]
-            if plan.route is Route.SINKS:
+            if route is Route.SINKS:
                 previous = self._add_sink(draft, tensors, previous, sinks, _one_arrival(chunk))
                 writes = [f"^{draft.node_of(op).name}" for op in chunk.waits_for]
                 draft.proto.node_def[-1].input.extend(writes)
                 if chunk.holds_back is not None:
                     draft.node_of(chunk.holds_back).input.append(f"^{previous}")
-            elif plan.route is Route.RESULTS:
+            elif route is Route.RESULTS:
                 extras += tensors
                 copy.layout.append(chunk)
             else:
@@ -114,7 +117,7 @@ class Rewriter:
                 copy.layout.append(step)
             elif step.bodies[0].route is Route.RESULTS:
                 results = draft.extend_outputs(node, inner[0].extras)
-                if plan.route is Route.RESULTS:
+                if route is Route.RESULTS:
                     extras += results
                     copy.layout.append(inner[0])
                 else:
@@ -122,7 +125,7 @@ class Rewriter:
                     previous = self._add_sink(draft, results, node.name, sinks, split)
             else:
                 node.op, previous = _STATEFUL.get(node.op, node.op), node.name
-        if plan.route is Route.SINKS:
+        if route is Route.SINKS:
             draft.must_run(previous)
         extras += zip(stream or (), streams.STATE, strict=False)
         draft.add_results(extras)
@@ -181,12 +184,16 @@ def _fetched(draft: Draft, fetch: Fetch) -> tuple[str, int]:
         return vector, fetch.dtype.as_datatype_enum
     if not isinstance(fetch, Read):
         return draft.name_of(fetch), fetch.dtype.as_datatype_enum
+    dtype = fetch.dtype.as_datatype_enum
+    if fetch in draft.made:
+        return draft.made[fetch], dtype
     after = draft.node_of(fetch.after).name if fetch.after else None
     node = draft.add_node("ReadVariableOp", [draft.name_of(fetch.handle)], after)
-    dtype = node.attr["dtype"].type = tf.as_dtype(fetch.dtype).as_datatype_enum
+    node.attr["dtype"].type = dtype
     if fetch.before is not None:
         draft.node_of(fetch.before).input.append(f"^{node.name}")
-    return f"{node.name}:value:0", dtype
+    draft.made[fetch] = f"{node.name}:value:0"
+    return draft.made[fetch], dtype
 
 
 def _gauged(draft: Draft, gauge: Gauge, carrier: Any) -> str:

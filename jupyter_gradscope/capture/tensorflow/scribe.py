@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,9 +55,11 @@ class Scribe:
         #: While a watch replays a step, its gradient calls and updates have been counted already.
         #: The latest of each kind is kept here instead.
         self.withholding = False
-        self.withheld_pass: Pass | None = None
+        self.withheld_passes: list[Pass] = []
         self.withheld_update: Update | None = None
         self.withheld_writes: Update | None = None
+        #: Where ops go. Those of a step that has been examined go elsewhere than to the recorder.
+        self.add_op: Callable[[Op], None] = recorder.add_op
 
     def switch_to(self, replica: int | None) -> None:
         self._paused[self.replica] = self.call
@@ -102,7 +103,7 @@ class Scribe:
         site, scope, engine, derived_from = origin
         op = Op(name, site, engine, given, scope=scope, derived_from=derived_from, **details)
         op.replica = self.replica
-        self.recorder.add_op(op.produce(made))
+        self.add_op(op.produce(made))
         self.segment_number = self.recorder.segment_number
         return Written(op, operands, results)
 
@@ -216,10 +217,10 @@ class Scribe:
         call.gradients = [
             Gradient(target, self._summed(value, target)) for target, value in gradients if target
         ]
-        call.scale = self.scale = self._scale_of(call.roots)
+        call.scale = self._scale_of(call.roots)
         call.final = final
         if self.withholding:
-            self.withheld_pass = call
+            self.withheld_passes.append(call)
         else:
             self.add_pass(call)
 
@@ -231,6 +232,7 @@ class Scribe:
 
     def add_pass(self, call: Pass) -> None:
         self.gradient_pending, self.segment_number = True, self.recorder.segment_number
+        self.scale = call.scale
         self.recorder.add_pass(call)
         self.rollback.suspect = False
 
@@ -248,7 +250,11 @@ class Scribe:
 
 
 def as_content(value: Value | None, store: Store) -> Value | None:
-    return value and dataclasses.replace(value, variable=store.variable, producer=None)
+    if value is None:
+        return None
+    content = Value(value.shape, value.dtype, value.low, value.high, variable=store.variable)
+    content.norm, content.held = value.norm, value.held
+    return content
 
 
 _ASSIGNMENTS: dict[str, Callable[[Any, Any], Any]] = {

@@ -88,6 +88,9 @@ class Stage:
         self._known: dict[int, _Known] = {}
         if recorder.stopping:
             recorder.on_stop.append(self._rescue)
+        if self.watcher:
+            recorder.on_failure.append(self.watcher.record_unfinished)
+            undo.callback(recorder.on_failure.remove, self.watcher.record_unfinished)
         undo.callback(self._known.clear)
         undo.callback(self.pairing.clear)
         undo.enter_context(internals.hidden_from_op_tracebacks(os.path.dirname(__file__)))
@@ -234,8 +237,7 @@ def read_untaped(store: Store) -> Tensor | None:
         return None
     try:
         with internals.not_taping():
-            dtype = internals.stored_dtype(store.source())
-            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=store.dtype)
     except tf.errors.OpError:  # it has no value yet
         return None
 

@@ -43,23 +43,30 @@ class Store:
     #: The segment that wrote `content`, if it was written rather than read.
     written_in: int | None = None
     announced: bool = False
+    #: What is asked for in every step. A `Session`'s variable has no handle and no device here.
+    shape: tuple[int, ...] = ()
+    dtype: Any = None
+    device: str = ""
+    _handle: Tensor | None = None
+
+    @classmethod
+    def of(cls, source: Any, handle: Tensor, named: Variable | None) -> Store:
+        variable = source()
+        shape = tuple([dim or 0 for dim in variable.shape or ()])
+        store = cls(source, named, shape=shape, dtype=internals.stored_dtype(variable))
+        if type(handle) is internals.EagerTensor:
+            store.device, store._handle = handle.device, handle
+        return store
 
     @property
     def handle(self) -> Tensor | None:
-        """None once the variable is gone, and for one that lives in a `Session`."""
-        variable = self.source()
-        handle = None if variable is None else internals.handle_of(variable)
-        return handle if type(handle) is internals.EagerTensor else None
+        """None once the variable is gone."""
+        return None if self.source() is None else self._handle
 
-    def outline(self) -> Value | None:
+    def outline(self) -> Value:
         """Its content without the numbers."""
-        variable = self.source()
-        if variable is None:
-            return None
-        shape = tuple([dim or 0 for dim in variable.shape or ()])
         trainable = bool(self.variable and self.variable.trainable)
-        dtype = internals.stored_dtype(variable).name
-        return Value(shape, dtype, tracked=trainable, variable=self.variable)
+        return Value(self.shape, self.dtype.name, tracked=trainable, variable=self.variable)
 
 
 def read_contents(stores: Iterable[Store]) -> dict[Store, Tensor]:
@@ -67,10 +74,10 @@ def read_contents(stores: Iterable[Store]) -> dict[Store, Tensor]:
     groups: dict[str, dict[Store, Tensor]] = {}
     for store in stores:
         if (handle := store.handle) is not None:
-            groups.setdefault(handle.device, {})[store] = handle
+            groups.setdefault(store.device, {})[store] = handle
     contents: dict[Store, Tensor] = {}
     for group in groups.values():
-        dtypes = [internals.stored_dtype(store.source()) for store in group]
+        dtypes = [store.dtype for store in group]
         try:
             tensors = internals.read_variables(list(group.values()), dtypes)
             contents.update(zip(group, tensors, strict=True))
@@ -143,7 +150,7 @@ class Stores:
             if type(handle) is internals.EagerTensor:  # and not a function's placeholder
                 self._taken.add(named.name)
         key, forget = id(handle), self._by_handle.pop
-        store = Store(weakref.ref(variable, lambda _: forget(key, None)), named)
+        store = Store.of(weakref.ref(variable, lambda _: forget(key, None)), handle, named)
         self._by_handle[key] = self._latest[variable.name] = store
         return store
 

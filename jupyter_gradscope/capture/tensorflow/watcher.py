@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...source import Site
-from ...trace import Change, Gradient, Pass, Update, Value
+from ...trace import Change, Gradient, Op, Pass, Update, Value
 from .gauges import Gauges
 from .internals import Tensor
 from .journal import Journal, Lost
@@ -45,25 +45,27 @@ class Watcher:
         #: Where the journal stood after the latest of those writes that eager code made or called.
         self._written_at: int | None = None
         self._scale: float | None = None
-        self._passes = 0
         self._updated = False
-        stage.recorder.on_failure.append(self._on_failure)
-        stage.hooks.undo.callback(stage.recorder.on_failure.remove, self._on_failure)
+        #: The light gradient calls whose work is in the journal.
+        self._calls: list[Pass] = []
+        self.has_replayed = False
 
     def begin_step(self, in_graph: bool) -> None:
         self.judge_writes()
-        shared = in_graph and not self._updated and self._passes < _MAX_SHARING_CALLS
+        shared = in_graph and not self._updated and len(self._calls) < _MAX_SHARING_CALLS
         if not (shared or self._stage.rollback.suspect):
             self.journal.forget()
             self.contents.clear()
-            self._scale, self._passes, self._updated = None, 0, False
+            self._scale, self._calls, self._updated = None, [], False
 
     def reach(self, mark: Mark) -> None:
         """A mark in eager code."""
         stage = self._stage
         stores = [stage.stores.of_handle(handle) for handle in mark.reads]
-        read = read_contents(filter(None, stores))
-        contents = [read.get(store) if store else None for store in stores]
+        watched = [None if i in mark.unwatched else store for i, store in enumerate(stores)]
+        read = read_contents(filter(None, watched))
+        contents = [read.get(store) if store else None for store in watched]
+        read.update(dict.fromkeys(store for store in stores if store and store not in read))
         stage.later(self._act, mark, read, idle=None if mark.reads else ())
         if mark.is_update and mark.since is None:
             self._started = {mark: contents}
@@ -91,7 +93,7 @@ class Watcher:
         final: bool,
     ) -> None:
         scribe, rollback = self._scribe, self._stage.rollback
-        scribe.withheld_pass = None
+        scribe.withheld_passes.clear()
         self.judge_writes()
         if rollback.halted:
             return
@@ -103,12 +105,12 @@ class Watcher:
         call.replica = scribe.replica
         if self._recorder.needs_detail(call) or rollback.suspect:
             call.lost = self._replay()
-            full: Pass | None = scribe.withheld_pass
+            full = scribe.withheld_passes[-1] if scribe.withheld_passes else None
             if full and not call.lost and (full.ops or not any(g for _, g in pairs)):
                 call = full
             else:
                 call.lost = call.lost or FORWARD_GONE
-        self._passes += 1
+        self._calls = [*self._calls[-_MAX_SHARING_CALLS:], call]
         self.journal.settle()
         scribe.add_pass(call)
 
@@ -162,6 +164,27 @@ class Watcher:
         self._written_at = None
         self._stage.rollback.suspect |= spoiled
 
+    def record_unfinished(self) -> None:
+        """An exception has ended the step."""
+        with self._stage.aside:
+            self.judge_writes()
+            self._replay()
+
+    def fill_in(self) -> None:
+        """Put the replay of a step that has been examined in the place of its light calls."""
+        scribe, ops = self._scribe, list[Op]()
+        scribe.withheld_passes.clear()
+        scribe.add_op = ops.append
+        try:
+            lost = self._replay()
+        finally:
+            scribe.add_op = self._recorder.add_op
+        if not lost and len(self._calls) == len(scribe.withheld_passes):
+            for light, full in zip(self._calls, scribe.withheld_passes, strict=True):
+                self._recorder.trace.fill_in(light, ops, full)
+                ops = []
+        self.forget()
+
     def close(self) -> None:
         with self._stage.aside:
             if self._recorder.live and not self._stage.rollback.halted:
@@ -172,8 +195,8 @@ class Watcher:
         self.journal.clear()
         for kept in (self.contents, self._writes, self._unread, self._started):
             kept.clear()
-        self._scribe.withheld_pass = self._scribe.withheld_update = None
-        self._scribe.withheld_writes = None
+        self._scribe.withheld_passes.clear()
+        self._scribe.withheld_update = self._scribe.withheld_writes = None
 
     def _read_writes(self) -> None:
         unread, self._unread, gauges = self._unread, {}, Gauges()
@@ -188,7 +211,7 @@ class Watcher:
                 self.moved(store, site, new.value(numbers), move)
 
     def _add_update(self, update: Update) -> None:
-        if any(map(_is_spoiled, update.changes)) and not self._replay():
+        if not update.skipped and any(map(_is_spoiled, update.changes)) and not self._replay():
             full: Update | None = self._scribe.withheld_update
             update = full or update
         self._finish_update(update)
@@ -202,15 +225,11 @@ class Watcher:
         self.contents.update(contents)
         self._stage.act(mark)
 
-    def _on_failure(self) -> None:
-        with self._stage.aside:
-            self.judge_writes()
-            self._replay()
-
     def _replay(self) -> str:
         """Record all that was put off, but for its gradient calls and updates; else say why not."""
         stage, scribe = self._stage, self._scribe
         outer = stage.deriving, stage.updating, scribe.replica
+        self.has_replayed = True
         stage.updating, self.replaying, scribe.withholding = False, True, True
         try:
             if entries := self.journal.take():
@@ -230,6 +249,6 @@ class Watcher:
 
 
 def _is_spoiled(change: Change) -> bool:
-    values = change.after, *change.state.values()
+    values = change.after, change.gradient, *change.state.values()
     was_finite = change.before is None or change.before.finite
     return was_finite and not math.isfinite(sum(value.largest for value in values if value))
