@@ -110,7 +110,7 @@ def _blame_origin(trace: Trace, origin: Origin, symptom: str) -> Diagnosis:
         return arrivals.through(trace, op, value, symptom)
     # An op that only moves numbers cannot have made one: its operand changed out of our sight.
     moved_in = op is not None and origin.mask is None and op.name in vocabulary.MOVES | {"tensor"}
-    if op is None or moved_in:
+    if op is None or (moved_in and not op.attrs.get("fills")):
         reader = next((step for step in origin.path if _computes(step)), None)
         reader = reader or next(iter(origin.path), None)
         blame = _blame_variable if value.variable else _blame_data

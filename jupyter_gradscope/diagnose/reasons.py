@@ -243,6 +243,16 @@ def _whole_op_reason(op: Op, result: Value) -> Reason:
     if op.name.startswith("empty"):
         return Reason([f"{gave}: it leaves memory as it finds it."], "Initialise the tensor.")
     operand = op.inputs[0] if op.inputs else result
+    if op.attrs.get("fills"):
+        indices = [probe.array(value) for value in op.inputs[1:]]
+        largest = [f", here up to {int(each.max()):,}," for each in indices if each is not None]
+        return Reason(
+            [
+                f"{gave}. An index that is out of range{''.join(largest[:1])} for an operand of "
+                f"shape {operand.shape} gives NaN, not an error."
+            ],
+            "Check the labels or token ids against the size of that axis, padding included.",
+        )
     if operand.size == 0:
         return Reason(
             [f"{op.name} received no elements (shape {operand.shape}), so it divides 0 by 0."],

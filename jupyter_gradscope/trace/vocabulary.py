@@ -8,6 +8,7 @@ name in snake case. Operands come in the order of the mathematics, whatever the 
 - `where` takes (condition, if true, if false) and `masked_fill` (x, mask, fill).
 - `clamp` takes (x, low, high), with a literal infinity for a bound that was left out.
 - `index` takes x and then any index tensors; `set_index` takes (x, new values, index tensors).
+  An `index` that gives NaN for an index out of range has `fills` in `attrs`.
 - Reductions take x first and give `axis` (a tuple, or None for all) and `keepdims` in `attrs`;
   `softmax`, `log_softmax` and `cumsum` give `axis` too.
 - An op that is mapped over a batch gives `batch_axes`: for the shape of an operand or a result, the

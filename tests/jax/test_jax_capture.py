@@ -265,3 +265,54 @@ def test_what_is_not_seen_is_said():
         worker.join()
     said = " ".join(report.blind_spots)
     assert all(words in said for words in ("ahead of time", "shard_map", "another thread"))
+
+
+def test_mapped_operands_of_different_ranks_keep_their_elements():
+    def first_share(row):
+        return (jnp.exp(row) / jnp.exp(row).sum())[0]
+
+    with jupyter_gradscope.check() as report:
+        grad(lambda x: vmap(first_share)(x).sum())(np.float32([[1, 2, 3], [100, 9, 1]]))
+    assert only_alarm(report).op == "exp"
+    assert "(index [1, 0])" in only_alarm(report).explanation
+
+
+def test_a_label_out_of_range_is_not_blamed_on_the_data():
+    labels = np.array([[0], [1], [3], [2]])
+    with jupyter_gradscope.check() as report:
+        jit(grad(lambda w: jnp.take_along_axis(ROWS * w, labels, 1).sum()))(START)
+    assert (only_alarm(report).op, only_alarm(report).phase) == ("index", "forward")
+    assert "out of range, here up to 3," in only_alarm(report).explanation
+
+
+def test_a_nan_is_followed_into_the_preparation_and_the_previous_step():
+    @jit
+    def step(w, scale, x):
+        return w - grad(lambda w: (w * scale).sum())(w), jnp.log(x)
+
+    with jupyter_gradscope.check() as prepared:
+        scale = jnp.sqrt(jnp.array(START))
+        step(START, scale * 2, ROWS[0])
+    with jupyter_gradscope.check() as carried:
+        w, scale = step(START, ROWS[0], START)
+        step(w, scale, START)
+    assert (only_alarm(prepared).op, only_alarm(carried).op) == ("sqrt", "log")
+
+
+def test_an_assertion_inside_the_differentiated_function_is_explained():
+    def loss(w):
+        logs = jnp.log(w)
+        assert not jnp.isnan(logs).any()
+        return logs.sum()
+
+    with pytest.raises(AssertionError), jupyter_gradscope.check() as report:
+        grad(loss)(START)
+    assert only_alarm(report).op == "log"
+
+
+def test_the_last_step_is_replayed_under_the_settings_that_it_ran_with():
+    step = jit(grad(lambda w: (w * 2.0).sum()))
+    with jupyter_gradscope.check() as report, jax.enable_x64(True):
+        for _ in range(20):
+            step(np.ones(3))
+    assert (report.tensors["w"].step, report.tensors["w"].dtype) == (19, "float64")

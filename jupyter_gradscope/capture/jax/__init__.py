@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
+from ..patches import patch
 from ..recorder import Recorder
 from . import internals
 from .deriving import hook_differentiation
@@ -18,6 +19,9 @@ from .session import Session
 
 def attach(recorder: Recorder, undo: ExitStack) -> None:
     undo.callback(internals.forget_paths)
-    hook_differentiation(recorder, undo)
+    # The session ends with replays, for which this hook has to stay.
+    patch(undo, *internals.BATCHING, internals.noting_batch_axes(getattr(*internals.BATCHING)))
+    session = Session(recorder, undo)
+    hook_differentiation(recorder, undo, session.unfinished)
     hook_tracing(recorder, undo)
-    hook_evaluation(recorder, undo, Session(recorder, undo))
+    hook_evaluation(recorder, undo, session)

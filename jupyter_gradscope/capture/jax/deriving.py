@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -49,7 +49,10 @@ class Deriving(threading.local):
 deriving = Deriving()
 
 
-def hook_differentiation(recorder: Recorder, undo: ExitStack) -> None:
+def hook_differentiation(
+    recorder: Recorder, undo: ExitStack, unfinished: Callable[[Any, Sequence[Tensor]], None]
+) -> None:
+    """`unfinished` gets the tape, and its arguments, of a function that has raised."""
     linearize, pull_back = getattr(*internals.LINEARIZATION), getattr(*internals.PULLBACK)
     #: By the linear jaxpr, which the function that `vjp` returns holds.
     forwards = weakref.WeakKeyDictionary[Any, _Forward]()
@@ -69,11 +72,20 @@ def hook_differentiation(recorder: Recorder, undo: ExitStack) -> None:
         if not (is_vjp and len(primals) and is_watched()):
             return linearize(function, primals, has_aux=has_aux, is_vjp=is_vjp)
         tapes: list[Any] = []
+        is_staged = internals.is_staging()
 
         @functools.wraps(function)
         def taped(*arguments: Any) -> Any:
             tape = Tape(recorder, jax.tree.leaves(arguments))
-            answer = call_taped(tape, function, arguments)
+            try:
+                answer = call_taped(tape, function, arguments)
+            except Exception:
+                with recorder.guard:
+                    given = [*primals, *tape.others]
+                    is_real = not any(isinstance(each, core.Tracer) for each in given)
+                    if is_real and not is_staged and (jaxpr := tape.close(None)):
+                        unfinished(jaxpr, given)
+                raise
             with recorder.guard, suppress(TypeError, IndexError, KeyError):  # JAX will complain
                 results = jax.tree.leaves(answer[0] if has_aux else answer)
                 tapes.extend([tape.close(results), tape.others])
@@ -90,7 +102,7 @@ def hook_differentiation(recorder: Recorder, undo: ExitStack) -> None:
                 _read_inputs(linear),
                 _frozen(tape, len(primals)),
                 len(results),
-                eager=not internals.is_staging(),
+                eager=not is_staged,
             )
             forwards[linear] = _Forward(derivation, list(primals), others, list(results))
         return found
@@ -118,7 +130,6 @@ def hook_differentiation(recorder: Recorder, undo: ExitStack) -> None:
 
     patch(undo, *internals.LINEARIZATION, linearize_taped)
     patch(undo, *internals.PULLBACK, pull_back_marked)
-    patch(undo, *internals.BATCHING, internals.noting_batch_axes(getattr(*internals.BATCHING)))
 
 
 def _parts(forward: _Forward, cotangents: Any, gradients: list[Tensor]) -> Parts[Tensor] | None:
@@ -169,7 +180,7 @@ class _Names:
                 held = [name for name, thing in variables if thing is tree]
                 name = parameter if parameter in held else next(iter(held), parameter)
                 for path, _ in jax.tree.leaves_with_path(trees[position]):
-                    keys = [jax.tree_util.keystr([step], simple=True) for step in path]
+                    keys = [jax.tree_util.keystr((step,), simple=True) for step in path]
                     names.append(name or f"argument{position}")
                     # Flax keeps each array in a box.
                     paths.append("".join(f".{key}" for key in keys).removesuffix(".value"))

@@ -117,7 +117,7 @@ def _differentiate(
         floats = {n: tensor for n, tensor in tensors.items() if _is_floating(tensor)}
         pulled, pull_back, outputs = jax.vjp(forward, floats, has_aux=True)
         inflow = {n: jnp.broadcast_to(seeds[n], y.shape).astype(y.dtype) for n, y in pulled.items()}
-        (gradients,) = pull_back(inflow) if pulled else ({},)
+        gradients: dict[int, Any] = pull_back(inflow)[0] if pulled else {}
         return outputs, [gradients.get(n) for n in range(len(arguments))]
 
     tensors = {n: each for n, each in enumerate(arguments) if isinstance(each, jax.Array)}

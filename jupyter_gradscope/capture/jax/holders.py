@@ -158,7 +158,7 @@ def is_at_hand(thing: Any) -> bool:
 
 
 def holds_keys(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def numbers_of(array: Any) -> Any:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import ad_util as _ad_util
 from jax._src import api as _api
 from jax._src import api_util as _api_util
+from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import dtypes as _dtypes
@@ -25,7 +27,7 @@ from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 core: Any = _core
 jit_p: Any = _pjit.jit_p
@@ -96,7 +98,7 @@ def jit_options(params: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments for `jax.jit` that place a function that gives one more result as `params` do."""
 
     def given(shardings: Sequence[Any]) -> list[Any]:
-        return [None if isinstance(s, _shardings.UnspecifiedValue) else s for s in shardings]
+        return [None if s is _shardings.UNSPECIFIED else s for s in shardings]
 
     options: dict[str, Any] = {"compiler_options": dict(params["compiler_options_kvs"]) or None}
     if any(inputs := given(params["in_shardings"])):
@@ -138,11 +140,11 @@ def define_primitive(
 
 
 def is_zero(cotangent: object) -> bool:
-    return isinstance(cotangent, _ad.Zero)
+    return isinstance(cotangent, _ad_util.Zero)
 
 
 def as_array(cotangent: Any) -> Tensor:
-    return _ad.instantiate_zeros(cotangent)
+    return _ad_util.instantiate(cotangent)
 
 
 def is_dead(thing: object) -> bool:
@@ -152,6 +154,22 @@ def is_dead(thing: object) -> bool:
 
 def is_differentiated_by(trace: Any, thing: object) -> bool:
     return isinstance(thing, _ad.LinearizeTracer) and thing._trace.tag is trace.tag
+
+
+#: The settings without which a computation that has run cannot run again.
+_SETTINGS = _config.enable_x64, _config.abstract_mesh_context_manager, _config.device_context
+
+
+def settings() -> tuple[Any, ...]:
+    return tuple(setting.value for setting in _SETTINGS)
+
+
+@contextmanager
+def under(values: Sequence[Any]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for setting, value in zip(_SETTINGS, values, strict=True):
+            undo.callback(setting.set_local, setting.swap_local(value))
+        yield
 
 
 def current_trace() -> Any:
@@ -267,7 +285,7 @@ def rules_at_their_own_lines() -> Iterator[None]:
 
 
 def inner_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
-    return iter(core.jaxprs_in_params(params))
+    yield from core.jaxprs_in_params(params)
 
 
 def parts_of(jaxpr: Any) -> tuple[Any, Sequence[Tensor]]:

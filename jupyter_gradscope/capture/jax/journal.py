@@ -6,13 +6,14 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
 from ...source import Site
 from ...trace import Op, Value, Variable
 from ..recorder import PROBE_BUDGET, Recorder
-from . import values
+from . import internals, values
 from .frames import Locator
 from .internals import Tensor
 from .lineage import UNMARKED, Kinship, Mark
@@ -48,6 +49,11 @@ class Call:
     variables: Mapping[Equation, Sequence[Variable]] = field(default_factory=dict)
     results: Sequence[Tensor] = ()
     reviewed: bool = False
+    settings: Sequence[Any] = field(default_factory=internals.settings)
+
+    @property
+    def size(self) -> int:
+        return sum(getattr(array, "nbytes", 0) for array in (*self.arguments, *self.results))
 
     @property
     def is_intact(self) -> bool:
@@ -88,9 +94,8 @@ class Journal:
                 note.maker, note.position = maker, position
 
     def add(self, call: Call) -> None:
-        arrays = (*call.arguments, *call.results)
         self.calls.append(call)
-        self._sizes.append(sum(getattr(array, "nbytes", 0) for array in arrays))
+        self._sizes.append(call.size)
         self._size += self._sizes[-1]
 
     @property
@@ -132,6 +137,7 @@ class Review:
                 lambda position: self._argument(call, position),
                 self._ops,
                 call.compiled,
+                call.settings,
                 self._fused,
             )
         return self._replays[call]
@@ -143,7 +149,7 @@ class Review:
             if not call.is_intact:
                 continue
             cells = self.replay(call).cells(call.program.outputs)
-            for array, cell in zip(call.results, cells, strict=True):
+            for array, cell in zip(call.results, cells, strict=False):
                 if not cell.value.finite and not values.is_finite(array):
                     self._journal.note(array).value = cell.value
 
@@ -171,10 +177,10 @@ class Review:
         if note is None or note.value:
             return note.value if note else None
         maker = note.maker() if note.maker else None
-        if not maker or maker.program.markers or not maker.is_intact:
+        if not maker or not maker.is_intact or note.mark.kinship is Kinship.SAME:
             return None
-        if note.mark.kinship is Kinship.SAME:
-            return None
+        if maker.program.markers and (note.mark.graded or not maker.compiled):
+            return None  # its gradient call has been seen to
         finite = values.is_finite(array)
         # Outside a gradient call each op is a call, and a fix needs the formula around the NaN.
         is_near = reader.reviewed or self._depth > 0

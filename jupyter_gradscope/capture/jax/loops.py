@@ -91,4 +91,4 @@ def stack_of(rows: Sequence[Tensor], aval: Any) -> Tensor:
 
 
 def _holds_keys(thing: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(thing.dtype, jax.dtypes.extended))
+    return bool(jnp.issubdtype(thing.dtype, jax.dtypes.extended))

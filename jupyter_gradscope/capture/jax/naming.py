@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from ...source import is_users
 from ...trace import vocabulary
 from . import internals
@@ -155,6 +157,9 @@ def attributes(
     if name == "norm":
         primitives = {each.primitive.name for each in _nested(equations)}
         attrs["euclidean"] = "sqrt" in primitives and "svd" not in primitives
+    if name == "index":
+        modes = (each.params.get("mode") for each in _nested(equations))
+        attrs["fills"] = jax.lax.GatherScatterMode.FILL_OR_DROP in modes
     if name in _WITH_AXIS:
         params = (each.params for each in _nested(equations))
         found = (

@@ -139,6 +139,12 @@ class Program:
     def markers(self) -> list[Equation]:
         return [equation for equation in self.equations if equation.derivation]
 
+    @cached_property
+    def input_size(self) -> int:
+        """In bytes."""
+        arrays = (slot.aval for slot in self.inputs if isinstance(slot.aval, core.ShapedArray))
+        return sum(aval.size * aval.dtype.itemsize for aval in arrays)
+
     def evaluate(self, arguments: Sequence[Tensor]) -> Environment:
         known = Environment(zip(self.inputs, arguments, strict=True))
         for equation in self.equations:
@@ -182,6 +188,17 @@ def holds_users_code(params: Mapping[str, Any]) -> bool:
     )
 
 
+def _is_no_op_of_its_own(call: Any, context: Context) -> bool:
+    """The backward of one of JAX's functions is not that function. Nor is an elementwise one
+    whose operands `vmap` has left to broadcast otherwise than in NumPy."""
+    if "vmap" not in context.transforms or "transpose" in context.transforms:
+        return "transpose" in context.transforms
+    shapes = {getattr(atom.aval, "shape", ()) for atom in (*call.invars, *call.outvars)} - {()}
+    inner = (each for jaxpr in internals.inner_jaxprs(call.params) for each in jaxpr.eqns)
+    has_axes = any({"axes", "axis", "dimension_numbers", "jaxpr"} & {*e.params} for e in inner)
+    return len(call.invars) > 1 and len(shapes) > 1 and not has_axes
+
+
 def _lay_open(
     jaxpr: Any, inputs: Sequence[Slot], outer: Context, equations: list[Equation]
 ) -> list[Slot]:
@@ -205,7 +222,7 @@ def _lay_open(
         holder = CALLS.get(each.primitive.name)
         if outer.opens_customs and each.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
             holder = "call_jaxpr"
-        if holder and ("transpose" in context.transforms or holds_users_code(each.params)):
+        if holder and (_is_no_op_of_its_own(each, context) or holds_users_code(each.params)):
             results = _lay_open(each.params[holder], operands, context, equations)
         else:
             results = [Slot(variable.aval) for variable in each.outvars]

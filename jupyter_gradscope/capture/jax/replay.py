@@ -70,6 +70,8 @@ class Replay:
     #: Where the ops go, in order.
     ops: list[Op]
     compiled: bool
+    #: JAX's, when the call ran.
+    settings: Sequence[Any]
     #: Whether each run of compiled ops is computed in one go.
     fused: bool = False
     _known: dict[Slot, Cell] = field(default_factory=dict)
@@ -85,12 +87,13 @@ class Replay:
     def cells(self, slots: Sequence[Slot]) -> list[Cell]:
         needed = self.program.needed_for(slots, self._known)
         read = {*slots, *(slot for equation in needed for slot in equation.inputs)}
-        later = (slot for e in self.program.equations if e not in needed for slot in e.inputs)
+        later = (slot for each in {*self.program.equations} - {*needed} for slot in each.inputs)
         for position, slot in enumerate(self.program.inputs):
             if slot in read and slot not in self._known:
                 self._known[slot] = _Later(self.argument, position)  # type: ignore[assignment]
-        self._execute(gather(needed, [*slots, *later]), self._known)
-        return self._read(slots, self._known)
+        with internals.under(self.settings):
+            self._execute(gather(needed, [*slots, *later]), self._known)
+            return self._read(slots, self._known)
 
     def gradient_call(self, marker: Equation) -> Pass:
         self.cells(marker.outputs)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from ...source import Site
-from ..recorder import Recorder
+from ..recorder import PROBE_BUDGET, Recorder
 from . import internals, values
 from .engine import apart, muted
 from .frames import Locator
@@ -47,6 +47,8 @@ class Session:
         #: Where the computation that is running was asked for.
         self._caller: Site
         self._reviews = 0
+        #: The latest step, if it is small: the next may read a NaN among its running statistics.
+        self._previous: Call | None = None
         undo.callback(self._finish)
 
     def evaluate(
@@ -76,6 +78,12 @@ class Session:
                     self._record_primitive(primitive, operands, params, flat)
         recorder.raise_if_stopped()
         return results
+
+    def unfinished(self, tape: Any, arguments: Sequence[Tensor]) -> None:
+        """A function has raised while it was being differentiated, perhaps on seeing a NaN."""
+        notes = [self._journal.note_of(argument) for argument in arguments]
+        with apart():
+            self._review([Call(Program.of(tape), arguments, notes, self._locator.caller(), False)])
 
     def _run(self, plan: Plan, arguments: Sequence[Tensor]) -> list[Tensor]:
         program, recorder = plan.program, self._recorder
@@ -144,7 +152,9 @@ class Session:
                 )
                 updates.after_call(call, descent, results)
                 self._recorder.lagging = False
-            if not outcomes:
+            if outcomes:
+                self._previous = call if compiled and program.input_size <= PROBE_BUDGET else None
+            else:
                 call.results = results
                 journal.add(call)
                 self._make_room()
@@ -194,4 +204,5 @@ class Session:
                 elif not recorder.light:
                     self._review(self._troubled()[:_MAX_REVIEWED] or list(calls)[-1:])
         self._journal.clear()
+        self._previous = None
         self._stops.forget()

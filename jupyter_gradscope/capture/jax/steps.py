@@ -168,6 +168,8 @@ def _step(name: str, group: Sequence[Equation], outputs: list[Slot]) -> Step:
         inputs.sort(key=lambda slot: not _is_inexact(slot))
     for slot in inputs:
         slot.constant = None
+    if name in vocabulary.ELEMENTWISE and not all(_broadcasts(s, outputs[0]) for s in inputs):
+        name = f"batched_{name}"
     attrs = naming.attributes(name, group, (inputs or outputs)[0].aval, outputs[0].aval)
     places = (each.original.source_info for each in group if each.original)
     if axes := {k: v for each in places for k, v in internals.batch_axes_of(each).items()}:
@@ -175,6 +177,13 @@ def _step(name: str, group: Sequence[Equation], outputs: list[Slot]) -> Step:
     last = group[-1]
     body = Program(inputs, list(copies.values()), last.outputs if len(group) == 1 else outputs)
     return Step(name, [outer[slot] for slot in inputs], body, attrs, naming.is_custom(last))
+
+
+def _broadcasts(operand: Slot, result: Slot) -> bool:
+    given, wanted = operand.aval.shape[::-1], result.aval.shape[::-1]
+    return len(given) <= len(wanted) and all(
+        n in (1, m) for n, m in zip(given, wanted, strict=False)
+    )
 
 
 def _is_inexact(slot: Slot) -> bool:

@@ -55,9 +55,10 @@ class Tape(core.Trace):  # type: ignore[misc]
         self.whole &= not name.startswith("process_")
         return found
 
-    def close(self, results: Sequence[Tensor]) -> Any:
-        """The jaxpr, if the tape is whole."""
-        outputs = [self._read(result) for result in results]
+    def close(self, results: Sequence[Tensor] | None) -> Any:
+        """The jaxpr, if the tape is whole. With no `results`, it gives what was computed last."""
+        last = [variable for equation in self._equations[-1:] for variable in equation.outvars]
+        outputs = last if results is None else [self._read(result) for result in results]
         self._variables.clear()
         about = core.DebugInfo("grad", "function", None, None)
         jaxpr = core.Jaxpr([], self._inputs, outputs, self._equations, debug_info=about)

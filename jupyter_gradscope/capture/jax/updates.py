@@ -180,7 +180,7 @@ def _is_step(written: _Written) -> bool:
 
 
 def _is_like(array: Tensor, other: Tensor) -> bool:
-    return getattr(array, "shape", None) == other.shape
+    return bool(getattr(array, "shape", None) == other.shape)
 
 
 def _name(call: Call, position: int) -> str:

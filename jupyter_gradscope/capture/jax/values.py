@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...source.scopes import users_variables
@@ -75,7 +76,7 @@ def on_host(array: Tensor) -> Array | None:
     aval = core.typeof(array)
     if not isinstance(aval, core.ShapedArray) or aval.dtype == jax.dtypes.float0:
         return None
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         return None
     return to_numpy(array if isinstance(array, jax.Array) else np.asarray(array, aval.dtype))
 
