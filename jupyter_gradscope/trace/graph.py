@@ -83,7 +83,8 @@ class Value:
     @property
     def largest(self) -> float:
         """The largest magnitude; NaN if any element is."""
-        return max(abs(self.low), abs(self.high))
+        low, high = abs(self.low), abs(self.high)
+        return high if high > low else low
 
     @property
     def floating(self) -> bool:

@@ -187,8 +187,9 @@ class Backward:
                 tensor = tensor.detach() + other  # an operand that the call used twice
                 behind = None
             backward.outgoing[position] = self._gradient(tensor, behind)
-        received = [(backward.incoming[at], got[index]) for index, at in mark.entries.items()]
-        self._values.holdings.keep_if_spoiled(backward.outgoing, received)
+        if self._values.holdings.strained:
+            received = [(backward.incoming[at], got[index]) for index, at in mark.entries.items()]
+            self._values.holdings.keep_if_spoiled(backward.outgoing, received)
         if create_graph:
             self._record_derived(op, sent, got)
 

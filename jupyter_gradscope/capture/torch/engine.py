@@ -99,10 +99,13 @@ def _under_vmap(function: Callable[..., Any], operands: Sequence[Operand]) -> Ca
 
 _engine = functools.cache(TorchEngine)
 _CPU = torch.device("cpu")
+_ON_CPU = _engine(_CPU, None)
 
 
 def engine_for(tensor: Tensor | None) -> TorchEngine:
     """The engine that computes as an op on `tensor` does just now."""
+    if (tensor is None or tensor.is_cpu) and not torch.is_autocast_enabled("cpu"):
+        return _ON_CPU
     device = _CPU if tensor is None or tensor.is_cpu or tensor.is_meta else tensor.device
     kind = "cpu" if device is _CPU else device.type
     casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

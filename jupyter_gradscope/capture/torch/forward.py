@@ -192,7 +192,8 @@ class ForwardMode(TorchFunctionMode):
         if fresh and type(fresh[0]) is not Tensor and _reduces_over_ranks(started.operands, fresh):
             op.name, op.function = "all_reduce", None
         op.produce(tuple(outputs))
-        values.holdings.keep_if_spoiled(outputs, zip(op.inputs, started.operands, strict=True))
+        if values.holdings.strained:
+            values.holdings.keep_if_spoiled(outputs, zip(op.inputs, started.operands, strict=True))
         if started.edges and any(value.tracked for value in outputs):
             results = [*fresh, *started.targets]
             self._marks.mark_call(op, results, started.edges, started.first_node)

@@ -62,7 +62,7 @@ class HeldTensor:
             self.tensor = tensor.clone()
             self._version = internals.version(self.tensor)
 
-    def summarise(self, value: Value, with_norm: bool) -> None:
+    def summarise(self, value: Value, with_norm: bool, lasting: bool = True) -> None:
         """Take what a census needs now, while the tensor is still there.
 
         Before the probe is read this assumes ordinary numbers; a later call puts that right.
@@ -75,7 +75,7 @@ class HeldTensor:
         elements = measure.stored(tensor)
         unread = readback.is_unread(value)
         largest = 1.0 if unread else value.largest
-        sample, figures = self._summary or (measure.sample(elements, value.size), ())
+        sample, figures = self._summary or (measure.sample(elements, value.size, lasting), ())
         if value.size <= SAMPLE_SIZE or not elements.numel():
             figures = ()
         elif value.dtype.startswith("complex") or not (largest == 0 or squares_are_safe(largest)):
@@ -95,14 +95,10 @@ class HeldTensor:
             for value in values:
                 held = value.held
                 assert isinstance(held, HeldTensor)
-                held.summarise(value, with_norm=True)
+                held.summarise(value, with_norm=True, lasting=False)
                 if held._summary is not None and held._census is None:
                     summaries[held] = value, held._summary
-            tensors = [
-                tensor.reshape(-1)
-                for _, (sample, figures) in summaries.values()
-                for tensor in (sample, *figures)
-            ]
+            tensors = [t for _, each in summaries.values() for t in (each.sample, *each.figures)]
             numbers = iter(readback.arrays(tensors))
         for held, (value, summary) in summaries.items():
             sample = next(numbers)

@@ -29,13 +29,15 @@ class Holdings:
         self._find = find
         self._latest: deque[tuple[Value, HeldTensor, int]] = deque()
         self._latest_size = 0
+        #: Whether any tensor has been beyond the budget. In a small model none ever is.
+        self.strained = False
 
     def admit(self, value: Value, held: HeldTensor, tensor: Tensor) -> bool:
         """Whether the tensor is kept for as long as its segment has numbers."""
         size = _size_of(tensor)
         if self._recorder.reserve(size):
             return True
-        held.waiting = True
+        self.strained = held.waiting = True
         room = budgets.PROBE_BUDGET // 2
         if size > room or internals.in_backward():
             self._await_verdict(value, held, size)

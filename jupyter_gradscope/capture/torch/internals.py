@@ -140,6 +140,13 @@ def default_generators() -> list[torch.Generator]:
     return [torch.default_generator, *torch.cuda.default_generators, *torch.xpu.default_generators]
 
 
+def stream_number(device: torch.device) -> int:
+    """Tells the current stream from the device's others, many times faster than its object."""
+    if device.type == "cuda":
+        return int(_C._cuda_getCurrentRawStream(device.index))
+    return torch.accelerator.current_stream(device).stream_id
+
+
 def version(tensor: Tensor) -> int:
     """Counts the writes to a tensor and its views."""
     return 0 if tensor.is_inference() else tensor._version

@@ -95,11 +95,12 @@ def probe_norm(value: Value, tensor: Tensor) -> None:
         value.norm = Census.of(to_numpy(elements)).norm
 
 
-def sample(elements: Tensor, size: int) -> Tensor:
-    """A flat copy. Positions past the stored elements of a sparse tensor stand for its zeros."""
+def sample(elements: Tensor, size: int, lasting: bool) -> Tensor:
+    """Flat; a copy if `lasting`. Positions past a sparse tensor's elements are its zeros."""
     stride, elements = sample_stride(size), _in_memory_order(elements)
     if elements.is_contiguous():
-        taken = elements.as_strided((-(-elements.numel() // stride),), (stride,)).clone()
+        taken = elements.as_strided((-(-elements.numel() // stride),), (stride,))
+        taken = taken.clone() if lasting else taken
     else:
         taken = elements.take(torch.arange(0, elements.numel(), stride, device=elements.device))
     zeros = -(-size // stride) - taken.numel()

@@ -76,7 +76,7 @@ class Ledger:
         self._columns: dict[torch.dtype, _Column] = {}
         self._copies: list[tuple[Value, Value]] = []
         self._actions: list[Callable[[], None]] = []
-        self._streams: set[torch.Stream] = set()
+        self._streams: dict[int, torch.Stream] = {}
         self._waiting = self._room = 0
 
     def extremes(self, value: Value, tensor: Tensor) -> None:
@@ -137,16 +137,20 @@ class Ledger:
                 column.grow()
             else:
                 self.settle()
-        if not self._on_host:
-            self._streams.add(torch.accelerator.current_stream(self._device))
+        if (
+            not self._on_host
+            and (number := internals.stream_number(self._device)) not in self._streams
+        ):
+            self._streams[number] = torch.accelerator.current_stream(self._device)
         column.owners.append(owner)
         return column.pairs[len(column.owners) - 1]
 
     def _read(self, columns: list[_Column]) -> None:
         while self._streams:
-            torch.accelerator.current_stream(self._device).wait_stream(self._streams.pop())
-        parts = [column.in_use() for column in columns]
-        numbers = (parts[0] if len(parts) == 1 else torch.cat(parts)).tolist()
+            torch.accelerator.current_stream(self._device).wait_stream(self._streams.popitem()[1])
+        with internals.no_autocast():
+            parts = [column.in_use() for column in columns]
+            numbers = (parts[0] if len(parts) == 1 else torch.cat(parts)).tolist()
         owners = [owner for column in columns for owner in column.owners]
         for column in columns:
             column.owners.clear()
@@ -199,13 +203,14 @@ def close() -> None:
 
 
 def arrays(tensors: Sequence[Tensor]) -> list[Array]:
-    """Many small, flat tensors on the host, through one transfer for each device and dtype."""
+    """Many scalars and short vectors on the host, in one transfer for each device and dtype."""
     groups = defaultdict(list)
     for position, tensor in enumerate(tensors):
         groups[tensor.device, tensor.dtype].append(position)
     found: dict[int, Array] = {}
     for positions in groups.values():
-        joined = torch.cat([tensors[position] for position in positions])
+        with internals.no_autocast():
+            joined = torch.hstack([tensors[position] for position in positions])
         numbers = (joined.float() if joined.element_size() < 4 else joined).numpy(force=True)
         end = 0
         for position in positions:
