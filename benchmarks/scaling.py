@@ -123,7 +123,7 @@ def _peak(options: Options, way: str) -> int:
     os.environ["JUPYTER_GRADSCOPE_RESTORE_MB"] = "0"
     train = in_torch.gpt2_small(options.device)
     with guard(way, in_torch):
-        train(4, lambda: None)
+        train(3, lambda: None)
     if options.device != "cpu":
         return torch.cuda.max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024

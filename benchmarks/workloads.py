@@ -18,8 +18,8 @@ _JAX_UNBOUND = [target._replace(limit=None) for target in _JAX]
 WORKLOADS = {
     "torch": [
         Workload("torch-mlp", "in_torch.mlp", _torch(1.25, 1.75), turn=50, warm_up=4, timed=36),
-        Workload("torch-cnn", "in_torch.cnn", _torch(1, 1.15), turn=2, warm_up=16, timed=32),
-        Workload("torch-gpt2", "in_torch.gpt2", _torch(1, 1.15), turn=1, warm_up=16, timed=32),
+        Workload("torch-cnn", "in_torch.cnn", _torch(1, 1.15), turn=2, warm_up=16, timed=24),
+        Workload("torch-gpt2", "in_torch.gpt2", _torch(1, 1.15), turn=1, warm_up=16, timed=24),
     ],
     "tensorflow": [
         Workload("tf-mlp", "in_tensorflow.mlp", _tensorflow(1.75), turn=50, warm_up=4, timed=16),

@@ -137,11 +137,10 @@ class Ledger:
                 column.grow()
             else:
                 self.settle()
-        if (
-            not self._on_host
-            and (number := internals.stream_number(self._device)) not in self._streams
-        ):
-            self._streams[number] = torch.accelerator.current_stream(self._device)
+        if not self._on_host:
+            number = internals.stream_number(self._device)
+            if number not in self._streams:
+                self._streams[number] = torch.accelerator.current_stream(self._device)
         column.owners.append(owner)
         return column.pairs[len(column.owners) - 1]
 
