@@ -49,10 +49,11 @@ def test_a_step_waits_for_the_device_about_once(monkeypatch, style):
                     loop.step(*batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return sum("synchronizing" in str(warning.message) for warning in caught)
+        return [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message)]
 
     waits(8)
     own = waits(24)
     with watch():
         waits(2)
-        assert 24 <= waits(24) - own <= 27
+        places = waits(24)
+    assert 24 <= len(places) - len(own) <= 27, "\n".join(places)
