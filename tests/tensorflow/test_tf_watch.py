@@ -478,3 +478,41 @@ def test_a_check_that_skims_a_long_run_finds_what_a_full_trace_does(fault, monke
     # The step before a fault has a snapshot only where it was traced.
     assert table.to_csv() == full_table[full_table.step != 90].reset_index(drop=True).to_csv()
     np.testing.assert_allclose(weights, full_weights, rtol=1e-6)
+
+
+@pytest.mark.parametrize("leaves", [False, True], ids=["continue", "break"])
+def test_a_nan_loss_that_the_loop_does_not_differentiate_stops_a_watch(leaves):
+    weights = tf.Variable([1.0])
+    with pytest.raises(GradientError) as raised, watch():
+        for x in np.float32([[1], [2], [-1], [1]]):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.math.log(x * weights))
+            if not np.isnan(loss):
+                weights.assign_sub(0.125 * tape.gradient(loss, weights))
+            elif leaves:
+                break
+    report = raised.value.report
+    assert (report.findings[0].op, report.resume_step) == ("log", 2)
+    assert [batch.numpy() for batch in report.batch.values()] == [-1]
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
+def test_a_gradient_penalty_on_an_embedding_is_replayed_with_its_integer_batch(wrap):
+    table, optimizer = tf.Variable([[1.0], [2.0], [0.0]]), keras.optimizers.Adam()
+
+    @wrap
+    def step(ids):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                rows = tf.gather(table, ids)
+                score = tf.reduce_sum(rows * rows)
+            loss = tf.sqrt(tf.reduce_sum(inner.gradient(score, rows) ** 2))
+        optimizer.apply_gradients([(outer.gradient(loss, table), table)])
+
+    with pytest.raises(GradientError) as raised, watch():
+        for ids in np.array([[0, 1], [1, 1], [2, 2]]):
+            step(ids)
+    report = raised.value.report
+    assert (report.findings[0].op, report.resume_step) == ("sqrt", 2)
+    assert {name: t.numpy().tolist() for name, t in report.batch.items()} == {"ids": [2, 2]}
+    assert all(np.isfinite(variable.numpy()).all() for variable in (table, *optimizer.variables))

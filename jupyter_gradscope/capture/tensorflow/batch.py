@@ -69,6 +69,8 @@ def _inputs(ops: list[Op], named: list[tuple[str, Any]]) -> Iterator[tuple[str |
         if not any(value.variable or value.tracked or value in modelled for value in op.inputs):
             continue
         modelled.update(op.outputs)
+        if op.derived_from:  # what else a backward reads is a gradient
+            continue
         pending = [value for value in reversed(op.inputs) if value not in modelled]
         while pending:
             value = pending.pop()

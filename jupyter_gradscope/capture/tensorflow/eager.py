@@ -184,6 +184,8 @@ class EagerOps:
         if forward:
             stage.pairing.add(attrs, forward)
         place = _NO_PLACE if kind.kind in _ALIASES else self.place()
+        if forward and stage.watcher and not stage.deriving:
+            stage.watcher.losses.note_op(place.site, outputs[0])
         call = kind, self._passed, inputs, attrs, outputs
         return stage.later(self._record, *call, place, forward, idle=None if taped else outputs)
 

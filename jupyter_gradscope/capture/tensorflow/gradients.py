@@ -136,6 +136,8 @@ class Gradients:
         anchors: list[Any] = []
         site = stage.site()
         with stage.aside:
+            if stage.watcher and internals.executing_eagerly():
+                stage.watcher.losses.note_call(site, roots)
             stage.emit(Mark(lambda _: scribe.begin_pass(site), anchors=anchors))
         with self._deriving(Deriving(None, site)):
             gradients = run()

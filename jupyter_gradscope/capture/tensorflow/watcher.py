@@ -11,6 +11,7 @@ from ...trace import Change, Gradient, Op, Pass, Update, Value
 from .gauges import Gauges
 from .internals import Tensor
 from .journal import Journal, Lost
+from .losses import Losses
 from .notes import Mark, Move, Seen
 from .variables import Store, read_contents
 
@@ -33,7 +34,7 @@ class _Write(NamedTuple):
 class Watcher:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._recorder, self._scribe = stage, stage.recorder, stage.scribe
-        self.journal = Journal()
+        self.journal, self.losses = Journal(), Losses()
         #: While the journal is replayed: what variables held at that point. None is "as now".
         self.contents: dict[Store, Tensor | None] = {}
         self.replaying = False
@@ -51,7 +52,7 @@ class Watcher:
         self.has_replayed = False
 
     def begin_step(self, in_graph: bool) -> None:
-        self.judge_writes()
+        self._judge_step()
         shared = in_graph and not self._updated and len(self._calls) < _MAX_SHARING_CALLS
         if not (shared or self._stage.rollback.suspect):
             self.journal.forget()
@@ -188,7 +189,7 @@ class Watcher:
     def close(self) -> None:
         with self._stage.aside:
             if self._recorder.live and not self._stage.rollback.halted:
-                self.judge_writes()
+                self._judge_step()
         self.forget()
 
     def forget(self) -> None:
@@ -197,6 +198,15 @@ class Watcher:
             kept.clear()
         self._scribe.withheld_passes.clear()
         self._scribe.withheld_update = self._scribe.withheld_writes = None
+
+    def _judge_step(self) -> None:
+        """What its gradient calls and updates have not shown."""
+        self.judge_writes()
+        if (skipped := self.losses.take_spoiled()) and not self._stage.rollback.halted:
+            call, loss = skipped
+            lost = self._replay()
+            self.journal.settle()
+            self._scribe.add_pass(Pass(call, [*filter(None, [self._stage.value(loss)])], lost=lost))
 
     def _read_writes(self) -> None:
         unread, self._unread, gauges = self._unread, {}, Gauges()
