@@ -316,3 +316,16 @@ def test_the_last_step_is_replayed_under_the_settings_that_it_ran_with():
         for _ in range(20):
             step(np.ones(3))
     assert (report.tensors["w"].step, report.tensors["w"].dtype) == (19, "float64")
+
+
+def test_a_mutable_array_is_written_to_once():
+    total = jax.new_ref(jnp.zeros(3))
+
+    @jit
+    def accumulate(w):
+        total[...] += grad(jnp.sum)(w)
+
+    with jupyter_gradscope.check() as report:
+        accumulate(START), accumulate(START)
+        assert total[...].tolist() == [2, 2, 2]
+    assert report.ok and total[...].tolist() == [2, 2, 2]

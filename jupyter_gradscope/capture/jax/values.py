@@ -15,6 +15,7 @@ from ...trace import LIMITS, Array, Census, Value
 from ...trace.statistics import norm_of
 from ..recorder import Recorder
 from .engine import to_numpy
+from .holders import is_at_hand
 from .internals import Tensor, core
 
 
@@ -86,11 +87,12 @@ def is_deleted(array: Tensor) -> bool:
 
 
 def is_finite(array: Tensor) -> bool:
-    if is_deleted(array) or dtype_name(core.typeof(array)) not in LIMITS:
+    """True of all that has no floating-point numbers to be read here, such as a mutable array."""
+    if not isinstance(array, jax.Array | np.ndarray | np.generic | float | complex):
         return True
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+    if isinstance(array, jax.Array) and not is_at_hand(array):
         return True
-    return bool(np.isfinite(to_numpy(array)).all())
+    return dtype_name(core.typeof(array)) not in LIMITS or bool(np.isfinite(to_numpy(array)).all())
 
 
 def users_name(array: Tensor) -> str | None:
