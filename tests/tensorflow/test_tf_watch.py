@@ -430,6 +430,39 @@ def test_a_watch_reads_numbers_back_from_an_accelerator_a_few_times_a_step(loop,
         assert ours == pytest.approx(theirs, rel=1e-5)
 
 
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
+def test_a_check_reads_back_in_batches_however_many_ops_a_step_has(wrap, monkeypatch):
+    def checked(depth, targets=(1.0, 2.0, 3.0)):
+        weights, optimizer = tf.Variable([1.0, 2.0]), keras.optimizers.SGD(0.1, momentum=0.5)
+
+        @wrap
+        def step(y):
+            with tf.GradientTape() as tape:
+                hidden = weights
+                for _ in range(depth):
+                    hidden = tf.sin(hidden) + weights
+                loss = root_loss(y, hidden)
+            optimizer.apply_gradients([(tape.gradient(loss, weights), weights)])
+
+        with jupyter_gradscope.check() as report:
+            for y in targets:
+                reads.clear()
+                step(tf.constant([y, y]))
+            count = len(reads)
+        return report, count
+
+    reads, batch, single = [], measuring._read_back, measuring.extremes_on_device
+    on_host, _ = checked(2, (1.0, 0.0))
+    monkeypatch.setattr(internals, "has_accelerator", lambda: True)
+    monkeypatch.setattr(measuring, "is_on_host", lambda tensor: tensor.dtype == tf.int32)
+    monkeypatch.setattr(measuring, "_read_back", lambda t: reads.append(t) or batch(t))
+    monkeypatch.setattr(measuring, "extremes_on_device", lambda t: reads.append(t) or single(t))
+    assert 0 < checked(1)[1] == checked(6)[1] <= 5
+    on_device, _ = checked(2, (1.0, 0.0))
+    assert on_device.findings[0].explanation == on_host.findings[0].explanation
+    assert on_device.findings[0].location == on_host.findings[0].location
+
+
 def test_a_loop_under_xla_is_undone_whole_and_a_step_beyond_its_buffer_is_said_to_be_lost():
     weights = tf.Variable(tf.ones(2**16))
 

@@ -71,7 +71,7 @@ class Deferring(Replay):
                 self._put_off(super()._play_steps, frame, chunk, list(run), idle=idle)
 
     def _hand_over(self, frame: Frame, refs: Sequence[Ref]) -> list[Any]:
-        things = [self._store(frame, ref) for ref in refs]
+        things: list[Any] = [self._store(frame, ref) for ref in refs]
         if frame.plan.light:
             return things
         owed = []
@@ -116,7 +116,7 @@ class Deferring(Replay):
         self.rerun = self._reruns.of(step.body, self._name_data, inputs, priors, arguments)
 
     def _glimpse(self, frame: Frame, step: Glimpse) -> None:
-        tensors = [t if type(t) is Reading else self._store(frame, t) for t in step.tensors]
+        tensors = [t if isinstance(t, Reading) else self._store(frame, t) for t in step.tensors]
         reads = [(self._store(frame, ref), reading) for ref, reading in step.reads]
         seen = Seen.of_numbers(self._numbers, tensors, reads, step.moves, frame.plan.recording)
         if self.rerun and (step.mark.is_pass or step.mark.is_update):

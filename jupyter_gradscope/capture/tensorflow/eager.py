@@ -88,6 +88,7 @@ class EagerOps:
     def _before_write(self, passed: Sequence[Any]) -> None:
         stage = self._stage
         stores = list(filter(None, map(stage.stores.of_handle, passed)))
+        stage.catch_up()
         for store in stores:
             stage.stores.about_to_change(store)
         if stage.recorder.stopping:

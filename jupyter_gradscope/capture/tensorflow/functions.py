@@ -103,6 +103,8 @@ class Functions:
             return original(function, *args)
         stage = self._stage
         is_outermost = not (stage.deriving or stage.updating)
+        with stage.aside:
+            stage.catch_up()
         name, skimming, failed = internals.registered_name(function), None, True
         if is_outermost and not internals.any_tape_is_open():
             with stage.aside:

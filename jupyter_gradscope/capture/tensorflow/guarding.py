@@ -87,7 +87,7 @@ class WatchingPlanner(StoppingPlanner):
         if mark.since in self._positions:
             for handle, after in zip(mark.since.reads, afters, strict=False):
                 before = self._content(handle, self._positions[mark.since])
-                moves.append((self._gauge(before), before and self._gauge(after, before)))
+                moves.append((self._gauge(before), self._gauge(after, before) if before else None))
         self._plan.matters |= mark.is_pass or mark.is_update
         self._add(Glimpse(mark, tensors, reads, moves))
 

@@ -433,10 +433,15 @@ def run_function(name: str, inputs: Sequence[Tensor], count: int) -> list[Tensor
     return list(context.context().call_function(name.encode(), list(inputs), count) or ())
 
 
+def has_accelerator() -> bool:
+    return any(each.device_type != "CPU" for each in context.context().list_physical_devices())
+
+
 def can_nest_calls() -> bool:
     """A sink takes up one of the threads that run graphs, so it needs another to run one itself."""
     threads = context.context().inter_op_parallelism_threads
-    return (threads or int(os.environ.get("TF_NUM_INTEROP_THREADS", 0)) or os.cpu_count()) != 1
+    count = threads or int(os.environ.get("TF_NUM_INTEROP_THREADS", 0)) or os.cpu_count()
+    return bool(count != 1)
 
 
 def read_variables(handles: list[Tensor], types: Sequence[Any]) -> list[Tensor]:

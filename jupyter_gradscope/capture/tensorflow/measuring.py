@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,25 @@ class Rows:
 class Meter:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        #: By id: the extremes and the norm of tensors on a device that have been read back.
+        self._read: dict[int, tuple[float, float, float | None]] = {}
+
+    @contextlib.contextmanager
+    def together(self, tensors: Iterable[Any]) -> Iterator[None]:
+        """Inside `with`, these are measured without waiting for their device again."""
+        groups: dict[str, list[Tensor]] = {}
+        for tensor in tensors:
+            if type(tensor) is internals.EagerTensor and not is_on_host(tensor):
+                is_real = tensor.dtype.is_floating and tensor.dtype in NUMERIC
+                if is_real and id(tensor) not in self._read and internals.element_count(tensor):
+                    groups.setdefault(tensor.device, []).append(tensor)
+        outer = self._read
+        for group in groups.values():
+            self._read = self._read | dict(zip(map(id, group), _read_back(group), strict=True))
+        try:
+            yield
+        finally:
+            self._read = outer
 
     def measure(self, tensor: Tensor) -> Value | None:
         """The value of an eager tensor or an array; None if it holds no numbers."""
@@ -194,7 +214,8 @@ class Meter:
 
     def transformed(self, value: Value, factor: float = 1.0, summed_axes: int = 0) -> Value:
         """The value times `factor`, summed over its leading axes."""
-        array = value.held.array() if value.held else None
+        stays = isinstance(value.held, OnDevice) and not summed_axes
+        array = value.held.array() if value.held and not stays else None
         if array is None or isinstance(value.held, Rows):
             norm = value.norm and value.norm * factor
             shape, low, high = value.shape[summed_axes:], value.low * factor, value.high * factor
@@ -208,7 +229,9 @@ class Meter:
     def _measure_on_device(self, tensor: Tensor) -> Value:
         value = Value(tuple(tensor.shape), NUMERIC[tensor.dtype])
         alias = internals.untaped_alias(tensor)
-        if value.floating and value.size:
+        if id(tensor) in self._read:
+            value.low, value.high, value.norm = self._read[id(tensor)]
+        elif value.floating and value.size:
             value.low, value.high = extremes_on_device(alias)
         self._hold(value, OnDevice(alias), value.size * tensor.dtype.size)
         return value
@@ -247,6 +270,24 @@ def set_norm(value: Value, tensor: Tensor | None) -> None:
         value.norm = OnDevice(tensor).census().norm
     elif isinstance(tensor, np.ndarray):
         value.norm = OnHost(tensor).census().norm
+
+
+def _read_back(tensors: Sequence[Tensor]) -> list[tuple[float, float, float | None]]:
+    """Extremes and norms of tensors on one device. A sum of squares is NaN if an element is."""
+    rows = []
+    with muted, internals.not_taping(), tf.device(tensors[0].device):
+        for tensor in tensors:
+            wide = tensor if tensor.dtype.size >= 4 else tf.cast(tensor, tf.float32)
+            row = tf.stack([tf.reduce_min(wide), tf.reduce_max(wide), tf.nn.l2_loss(wide)])
+            rows.append(tf.cast(row, tf.float64))
+        table = internals.host_array(tf.stack(rows)).tolist()
+    found: list[tuple[float, float, float | None]] = []
+    for low, high, halved in table:
+        largest = max(abs(low), abs(high))
+        is_safe = largest == 0 or 1e-12 < largest < 1e12  # from the overflow of squares
+        norm = math.sqrt(2 * halved) if is_safe else None
+        found.append((math.nan, math.nan, None) if math.isnan(halved) else (low, high, norm))
+    return found
 
 
 def extremes_on_device(tensor: Tensor) -> tuple[float, float]:

@@ -92,7 +92,9 @@ class Seen(NamedTuple):
         """What a watch sees: norms in the place of values."""
 
         def value(thing: Reading | Store | None) -> Value | None:
-            return thing.value(numbers) if isinstance(thing, Reading) else thing and thing.outline()
+            if isinstance(thing, Reading):
+                return thing.value(numbers)
+            return thing.outline() if thing else None
 
         return cls(
             list(map(value, tensors)),

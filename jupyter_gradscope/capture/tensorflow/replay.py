@@ -137,9 +137,11 @@ class Replay:
 
     def _play_steps(self, frame: Frame, chunk: Chunk, steps: Sequence[Step]) -> None:
         rollback = self._stage.rollback
-        for step in steps:
-            if not rollback.halted or type(step) is Keep:
-                self._players[type(step)](frame, step)
+        on_device = self._stage.backlog and self._recorder.tracing
+        with self._stage.meter.together(list(frame.raw.values()) if on_device else ()):
+            for step in steps:
+                if not rollback.halted or type(step) is Keep:
+                    self._players[type(step)](frame, step)
         self._unheld.clear()
 
     def _hand_over(self, frame: Frame, refs: Sequence[Ref]) -> list[Any]:

@@ -19,6 +19,7 @@ from ...trace import Value
 from ..recorder import Recorder
 from ..rescue import Rescue
 from . import batch, internals
+from .backlog import Backlog
 from .data import is_literal, name_of_batch, name_of_source
 from .hooks import Hooks, muted
 from .internals import Tensor
@@ -95,6 +96,11 @@ class Stage:
         undo.callback(self.pairing.clear)
         undo.enter_context(internals.hidden_from_op_tracebacks(os.path.dirname(__file__)))
 
+    @functools.cached_property
+    def backlog(self) -> Backlog | None:
+        """Not asked for until an op has run: the cell may yet choose its devices."""
+        return Backlog(self) if internals.has_accelerator() else None
+
     def site(self) -> Site:
         with self.aside:
             return self.locator.of(sys._getframe())
@@ -107,6 +113,9 @@ class Stage:
             return
         if self.watcher:
             self.watcher.reach(mark)
+        elif self.backlog:
+            self.backlog.add(lambda *_: self.act(mark), [mark.tensors, mark.reads])
+            self.backlog.clear()
         else:
             self.act(mark)
 
@@ -114,8 +123,15 @@ class Stage:
         """Record something: at once, or under a watch if the step is replayed; see `Journal`."""
         if self.watcher and not self.watcher.replaying:
             self.watcher.journal.add(act, arguments, self.deriving, idle)
+        elif self.backlog and not (self.watcher or self.running):
+            self.backlog.add(act, arguments)
         else:
             act(*arguments)
+
+    def catch_up(self) -> None:
+        """Record the eager ops that wait, before something is recorded directly."""
+        if backlog := vars(self).get("backlog"):
+            backlog.clear()
 
     def begin_step(self, in_graph: bool = False, commits: bool = True) -> None:
         """A training step may begin here, where the one before can no longer fail."""
@@ -141,6 +157,8 @@ class Stage:
 
     def close(self) -> None:
         """The last step's writes are judged while the hooks are still there."""
+        with self.aside:
+            self.catch_up()
         if self.watcher:
             self.watcher.close()
         self.finish_stop()
@@ -195,6 +213,8 @@ class Stage:
     def read(self, store: Store | None) -> Value | None:
         """Measure what a variable holds now."""
         content = store and self.earlier(store)
+        if store and self.backlog and content is None:
+            content = self.backlog.contents.get(store)
         content = read_untaped(store) if store and content is None else content
         return None if content is None else self.meter.measure(content)
 
