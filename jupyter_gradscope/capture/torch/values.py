@@ -267,4 +267,5 @@ def is_anchor(value: Value) -> bool:
     op = value.producer
     if op is None or op.name != "identity" or not (op.scope and op.site.library):
         return False
-    return "torch/_functorch" not in op.site.library.filename.replace("\\", "/")
+    is_activation = not any(operand.variable for operand in op.inputs)
+    return is_activation and "_functorch" not in op.site.library.filename

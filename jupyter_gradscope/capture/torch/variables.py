@@ -132,7 +132,7 @@ class Variables:
         """A Keras weight goes by its path, as on Keras' other back ends."""
         tensors = [(weight, keras_internals.tensor_behind(weight)) for weight in layer.weights]
         for weight, tensor in tensors:
-            if tensor is not None:
+            if tensor is not None and "/" in weight.path:  # else a wrapped module's, named there
                 variable = self._variables.setdefault(tensor, Variable(_UNNAMED, True))
                 variable.name, variable.trainable = weight.path, weight.trainable
         if layer.built and all(tensor is not None for _, tensor in tensors):
