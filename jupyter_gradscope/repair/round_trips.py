@@ -114,7 +114,11 @@ class _Translator:
         if dotted(node) and node not in self._traced:
             return self._visit_name(node, operand)
         if node in self._on_graph and not self._is_rewrap(node):
-            inner = [*node.args, node.func] if isinstance(node, ast.Call) else _children(node)
+            inner = (
+                [*node.args, *_children(node.func)]
+                if isinstance(node, ast.Call)
+                else _children(node)
+            )
             self._visit_together(inner, combined=False, operand=False)
             return False
         if isinstance(node, ast.Call):

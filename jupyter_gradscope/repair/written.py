@@ -118,7 +118,7 @@ def arguments_of(op: Op) -> list[ast.expr]:
 def operand_node(use: Use) -> ast.expr | None:
     """The argument that passed an operand; None for one that the call itself made."""
     op, written = use.op, Written.of(use.op)
-    if is_internal(op, use.value) and number_of(use.value) is None:
+    if is_internal(op, use.value) and number_of(use.value) is None and _is_own(use.value):
         return None
     keywords = written.node.keywords if isinstance(written.node, ast.Call) else []
     named = [word for word in keywords if word.arg in _OPERAND_KEYWORDS]
@@ -138,6 +138,8 @@ def operand_node(use: Use) -> ast.expr | None:
     variable = [node for node in nodes if not is_constant(node)]
     if len(variable) == 1 and _sources(op) == [use.value]:
         return variable[0]
+    if _aligns(op):
+        return next((node for node in variable if _gives(written.beside(node), use.value)), None)
     node = nodes[use.position] if use.position < len(nodes) else None
     return None if node and is_constant(node) and number_of(use.value) is None else node
 
@@ -227,12 +229,22 @@ def _gives(piece: Written, value: Value) -> bool:
         return False
 
 
+def _aligns(op: Op) -> bool:
+    """Whether it may be `vmap`'s doing, which gives an argument the axes of the others."""
+    return bool(op.attrs.get("batched")) and op.name in ("reshape", "broadcast", "transpose")
+
+
+def _is_own(value: Value) -> bool:
+    """Whether what a call has made is more than one of its arguments, aligned."""
+    return not (value.producer and _aligns(value.producer)) or _is_computed(value)
+
+
 def _is_computed(value: Value) -> bool:
     """False for a constant, and for an argument that was only converted."""
     op = value.producer
     if op is None or number_of(value) is not None or not op.inputs:
         return False
-    converted = op.name in ("cast", "identity", "conj")
+    converted = op.name in ("cast", "identity", "conj") or _aligns(op)
     return not converted or (is_internal(op, op.inputs[0]) and _is_computed(op.inputs[0]))
 
 

@@ -16,6 +16,7 @@ FAULTS = {
     "variational_fit": ("exploding", "optimizers.SGD("),
     "fine_tuning": ("nonfinite", "/ in_answer.sum(1)"),
     "zero_residual_norm": ("nonfinite", ".sqrt()"),
+    "jax_springs": ("nonfinite", "jnp.linalg.norm("),
 }
 
 

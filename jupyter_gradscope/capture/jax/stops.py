@@ -138,5 +138,5 @@ def _tree_of(argument: str) -> str:
 
 
 def _as_keras_names(argument: str, call: Call) -> str:
-    part = re.fullmatch(r"data\[([012])\](.*)", argument)
+    part = re.fullmatch(r"(?:step_)?data\[([012])\](.*)", argument)
     return f"{PARTS[int(part[1])]}{part[2]}" if part and is_keras_call(call.caller) else argument
