@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 _POLL_SECONDS = 0.05
-_LAUNCH_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
 
 
 class Launch:
@@ -19,10 +18,12 @@ class Launch:
 
     def __init__(self) -> None:
         size = os.environ.get("LOCAL_WORLD_SIZE", "")
-        self._size = int(size) if size.isdigit() and _LAUNCH_VARIABLES[0] in os.environ else 1
+        self._size = int(size) if size.isdigit() and "TORCHELASTIC_RUN_ID" in os.environ else 1
         self._rank = os.environ.get("LOCAL_RANK", "0")
-        # The launcher is the parent of them all.
-        identity = repr([os.getppid(), *map(os.environ.get, _LAUNCH_VARIABLES)])
+        # Each attempt has a folder with one for each rank's error file, unless logs are off.
+        errors = os.environ.get("TORCHELASTIC_ERROR_FILE")
+        attempt = os.getppid(), os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        identity = str(Path(errors).parent.parent if errors else attempt)
         name = f"jupyter-gradscope-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         self._folder = Path(tempfile.gettempdir(), name)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .notebooks import Notebook
 
 #: Seconds that a rank waits for the others. After an exception they may be stuck waiting for it.
-_PATIENCE, _PATIENCE_AFTER_EXCEPTION = 3600, 20
+_PATIENCE, _PATIENCE_AFTER_EXCEPTION = 600, 20
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
@@ -46,7 +46,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     if options.fix:
         launch.gather("reported", patience)  # they all read the script for their reports
     _edit(report, options, program, launch, console)
-    launch.leave(0 if isinstance(failure, KeyboardInterrupt) else patience)
+    is_harmless = report.ok and saved and not status
+    launch.leave(0 if is_harmless or isinstance(failure, KeyboardInterrupt) else patience)
 
     with contextlib.suppress(OSError):
         os.chdir(folder)  # for the script's exit handlers

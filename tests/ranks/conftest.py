@@ -27,7 +27,7 @@ def torchrun():
             stderr=subprocess.STDOUT,
         ) as launcher:
             try:
-                output = launcher.communicate(timeout=600)[0]
+                output = launcher.communicate(timeout=420)[0]
             finally:
                 launcher.terminate()  # it passes the signal on to its ranks
         return launcher.returncode, output

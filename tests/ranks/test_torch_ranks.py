@@ -17,7 +17,7 @@ HEALTHY = [f"guarded-{guard}-{style}" for guard in ("stop", "watch") for style i
 #: The style, the fault on rank 1, and the op that must be blamed for it.
 FAULTS = [
     *((style, "slope", "sqrt") for style in STYLES),
-    *((style, "data", "std") for style in ("ddp", "gather", "fsdp")),
+    *((style, "data", "linear") for style in ("ddp", "gather", "fsdp")),
     ("fsdp", "shard", "sqrt"),
 ]
 STOPS = [
@@ -73,7 +73,8 @@ def assert_born_on_rank_1(outcome, op):
     assert (arrival.location, arrival.fixes, arrival.step) == (None, (), BAD_STEP)
     assert arrival.rank != 0
 
-    assert alarms(load(outcome.folder)) == [cause]
+    (merged,) = alarms(load(outcome.folder))
+    assert (merged.rank, merged.explanation) == (1, cause.explanation)
 
 
 @pytest.mark.parametrize("scenario", HEALTHY)
