@@ -40,6 +40,7 @@ def test_a_stopped_run_resumes_like_one_that_never_failed(guard, style):
 def test_a_step_waits_for_the_device_about_once(monkeypatch, style):
     monkeypatch.setenv("JUPYTER_GRADSCOPE_RESTORE_MB", "0")  # its copies are spaced by time
     loop, batch = style("cuda"), next(batches("cuda"))
+    loop.scaler = torch.amp.GradScaler("cuda", init_scale=16)  # a step that overflows is replayed
 
     def waits(steps):
         torch.cuda.set_sync_debug_mode("warn")

@@ -31,15 +31,16 @@ def norms_of(tensors: Sequence[Tensor]) -> Pending:
     parts: list[Part] = []
     if not tensors:
         return Pending(0, parts)
-    dense = [t if _is_ready(t) else measure.stored(internals.shard_of(t).detach()) for t in tensors]
+    dense = [
+        t
+        if type(t) is Tensor and not t.requires_grad and t.layout is torch.strided
+        else measure.stored(internals.shard_of(t).detach())
+        for t in tensors
+    ]
     with internals.no_autocast():
         for group, positions in internals.by_device_and_dtype(dense):
             parts.append(Part(positions, torch.stack(internals.norms(group))))
     return Pending(len(tensors), parts)
-
-
-def _is_ready(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and not tensor.requires_grad and tensor.layout is torch.strided
 
 
 def norm_of(tensor: Tensor) -> Tensor:

@@ -199,7 +199,7 @@ class Gradients:
             if gradient is not None and (weight := self._weights.of(target))
         ]
         exact = norms.numbers_of(losses if scale is None else [*losses, scale])
-        measured = norms.norms_of([*(gradient for *_, gradient in found), *others])
+        measured = norms.norms_of([each[2] for each in found] + others)
         symptoms = self._symptoms.measure(differentiated=call.final)
         norms.read(exact, measured, *symptoms, *self._steps.unread)
 
@@ -208,8 +208,7 @@ class Gradients:
         for loss, number in zip(losses, exact.numbers, strict=False):
             dtype = measure.DTYPE_NAMES[loss.dtype]
             light.roots.append(Value(tuple(loss.shape), dtype, number, number, tracked=True))
-            if maker := self._symptoms.maker_of(loss):
-                maker.produce((light.roots[-1],))
+            light.roots[-1].producer = self._symptoms.maker_of(loss)
         for root, norm in zip(others, measured.numbers[len(found) :], strict=True):
             light.roots.append(
                 Value.of_norm(tuple(root.shape), measure.DTYPE_NAMES[root.dtype], norm)

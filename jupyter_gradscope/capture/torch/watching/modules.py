@@ -24,7 +24,7 @@ COMPILED = "compiled code, which a watch leaves compiled"
 def follow_modules(
     recorder: Recorder,
     mode: Taping,
-    before_call: Callable[[], None],
+    resume_after_exception: Callable[[], None],
     before_model: Callable[[nn.Module, Sequence[Any], dict[str, Any], Site], None],
     undo: ExitStack,
 ) -> None:
@@ -34,13 +34,16 @@ def follow_modules(
         torch.compiler.is_dynamo_compiling,
     )
 
+    def resume() -> bool:
+        resume_after_exception()
+        return internals.has_mode(mode)
+
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(module, *args, **kwargs)
         outer, removed = None, False
         try:
-            before_call()
-            if internals.has_mode(mode) and recorder.live:
+            if (internals.has_mode(mode) or resume()) and recorder.live:
                 site, scope = places.site_of(sys._getframe(1)), places.scope
                 if scope is None:
                     before_model(module, args, kwargs, site)

@@ -6,6 +6,7 @@ the cost of a step is a few kernels however many weights there are.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ..norms import Part, Pending
 
 #: The length of a row, which is the less the more rows there are.
 LONGEST_ROW, SHORTEST_ROW, ELEMENTS = 4096, 512, 2**19
+_PARAMETERS = frozenset({torch.nn.Parameter})
 
 
 class _Group(NamedTuple):
@@ -55,10 +57,10 @@ class Sample:
         for group in self._groups:
             torch.cat(group.pieces, out=group.before)
 
-    def measure(self, tensors: Sequence[Tensor]) -> Pending:
+    def measure(self, tensors: Sequence[Tensor], in_place: bool) -> Pending:
         """After it: the weights' norms, and then what `sizes` takes."""
-        # An optimizer may have assigned new `.data`.
-        now = self if self.is_of(tensors) else Sample(tensors)
+        # An unknown optimizer may have assigned new `.data`.
+        now = self if in_place or self.is_of(tensors) else Sample(tensors)
         parts = []
         for group, (pieces, *_) in zip(self._groups, now._groups, strict=True):
             group.before.sub_(torch.cat(pieces, out=group.after))
@@ -92,7 +94,10 @@ class Sample:
 
 
 def _key(tensors: Sequence[Tensor]) -> list[int]:
-    own = [t if type(t) is torch.nn.Parameter else internals.shard_of(t) for t in tensors]
+    if _PARAMETERS.issuperset(map(type, tensors)):
+        with contextlib.suppress(RuntimeError):  # a sparse one has no address
+            return list(map(Tensor.data_ptr, tensors))
+    own = map(internals.shard_of, tensors)
     return [t.data_ptr() if t.layout is torch.strided else id(t) for t in own]
 
 

@@ -155,7 +155,7 @@ class Steps(Stepping):
             self._recorder.add_update(update)
         else:
             step.update, step.frame = update, None
-            step.numbers = step.sample.measure(step.tensors)
+            step.numbers = step.sample.measure(step.tensors, in_place=step.safe)
             for weight in step.weights:
                 weight.gradient = None
             # Ranks confer after each update, so all must hand it over at the same point.

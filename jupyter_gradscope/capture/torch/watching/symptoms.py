@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -47,6 +48,7 @@ class Symptoms:
         self._survival = survival
         self._losses: list[_Loss] = []
         self._buffers: list[Buffer] = []
+        self._makers: dict[tuple[Site, str], Op] = {}
         self._pending: Sequence[Pending] = ()
         #: Buffers that hold an infinity on purpose, such as masks.
         self._excused = weakref.WeakValueDictionary[int, Tensor]()
@@ -70,13 +72,18 @@ class Symptoms:
         """The op that made a loss, before any scaling. Its later results are losses too."""
         tape, maker = self._mode.tape, None
         slot: Slot | None = tape.find(root)
-        for entry in reversed(tape.entries[-_SEARCHED_ENTRIES:]):
+        for entry in itertools.islice(reversed(tape.entries), _SEARCHED_ENTRIES):
             if slot in entry.results and slot is not None:
                 self._mode.loss_sites.add(entry.site)
                 maker, slot = entry, _scaled_operand(entry)
                 if slot is None:
                     break
-        return Op(maker.kind.name, maker.site, engine_for(root), ()) if maker else None
+        if maker is None:
+            return None
+        key = maker.site, maker.kind.name
+        if key not in self._makers:
+            self._makers[key] = Op(maker.kind.name, maker.site, engine_for(root), ())
+        return self._makers[key]
 
     def measure(self, differentiated: bool) -> Sequence[Pending]:
         if differentiated:

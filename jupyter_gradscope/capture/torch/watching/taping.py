@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,6 +29,9 @@ AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _SILENT, _OP = Role.SILENT, Role.OP
 _PLAIN = (Tensor,)
 _NO_KEYWORDS: dict[str, Any] = {}
+_MAX_STAND_INS = 10_000
+#: With the code that it stands in for, kept alive because its key holds that code's id.
+_StandIn = tuple[Callable[[Any, Any, Any], Any], CodeType]
 
 
 class Listener(Protocol):
@@ -59,6 +62,7 @@ class Taping(TorchFunctionMode):
         #: Where the losses of earlier gradient calls were made.
         self.loss_sites: set[object] = set()
         self._untracked_ops = self._size_when_tracked = 0
+        self._stand_ins: dict[tuple[int, int], _StandIn] = {}
 
     def __torch_function__(
         self,
@@ -88,7 +92,9 @@ class Taping(TorchFunctionMode):
                             entry, args = self._begin_special(plan, func, args, kwargs, caller)
                 except Exception as fault:
                     recorder.give_up(fault)
-            result = stand_in_for(caller)(func, args, kwargs)
+            place = id(caller.f_code), caller.f_lasti
+            stand_in, _ = self._stand_ins.get(place) or self._add_stand_in(place, caller)
+            result = stand_in(func, args, kwargs)
         except BaseException as error:
             if entry is not None:
                 entry.failed = True
@@ -120,8 +126,8 @@ class Taping(TorchFunctionMode):
         entry = Entry(
             function,
             kind,
-            list(map(refer, args)),
-            dict(zip(kwargs, map(refer, kwargs.values()), strict=True)) if kwargs else kwargs,
+            [refer(argument) for argument in args],
+            {key: refer(argument) for key, argument in kwargs.items()} if kwargs else kwargs,
             places.site_of(caller),
             places.scope,
             torch.is_grad_enabled(),
@@ -157,6 +163,12 @@ class Taping(TorchFunctionMode):
         self.tape.end_chapter()
         self._untracked_ops = self._size_when_tracked = 0
 
+    def _add_stand_in(self, place: tuple[int, int], caller: FrameType) -> _StandIn:
+        if len(self._stand_ins) > _MAX_STAND_INS:  # code that is made anew in every step
+            self._stand_ins.clear()
+        found = self._stand_ins[place] = stand_in_for(caller), caller.f_code
+        return found
+
     def _begin(
         self,
         plan: Plan,
@@ -172,7 +184,7 @@ class Taping(TorchFunctionMode):
         entry = self.entry(function, kind, args, kwargs, caller)
         if plan.draws:
             entry.random = _random_state(args, kwargs)
-        may_write = kind.in_place or plan.keeps_statistics or "out" in kwargs or "inplace" in kwargs
+        may_write = kind.in_place or plan.keeps_statistics or (kwargs and _asks_to_write(kwargs))
         if may_write and (targets := targets_of(plan, args, kwargs)):
             find = self.tape.find
             changed = (*map(find, targets), *(find(internals.base_of(t)) for t in targets))
@@ -214,6 +226,10 @@ class Taping(TorchFunctionMode):
                 entry.written = (entry.args[0],)
                 return entry, (args[0], self.listener.tape_hook(entry, args[1]))
         return self._begin(plan, function, args, kwargs, caller) if taped else None, args
+
+
+def _asks_to_write(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("inplace") is True or kwargs.get("out") is not None
 
 
 def _is_tracked(plan: Plan, args: Sequence[Any]) -> bool:
