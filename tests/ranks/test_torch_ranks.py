@@ -35,6 +35,7 @@ SCENARIOS = [
     *("numeric-gather", "numeric-fsdp", "alone-stop-0", "alone-watch-1"),
     *("uneven-watch", "independent-watch", "piped-watch"),
     *("in_one_update-stop", "in_one_update-watch", "moved-check", "moved-watch"),
+    *("too_large_to_copy", "all_by_hand-stop", "all_by_hand-watch"),
 ]
 
 
@@ -186,6 +187,21 @@ def test_an_update_that_fails_in_one_shard_is_undone_in_all(outcomes, guard):
 @pytest.mark.parametrize("guard", ["check", "watch"])
 def test_a_sharded_model_can_be_moved_during_and_after(outcomes, guard):
     assert outcomes[f"moved-{guard}"].facts == [{"intact": True}] * 2
+
+
+def test_a_watch_that_cannot_replay_still_names_the_rank(outcomes):
+    outcome = outcomes["too_large_to_copy"]
+    assert [(facts["step"], facts["intact"]) for facts in outcome.facts] == [(BAD_STEP, True)] * 2
+    assert_born_on_rank_1(outcome, "gradient")
+    assert "FSDP has freed its weights" in load(outcome.folder).findings[0].explanation
+
+
+@pytest.mark.parametrize("guard", ["stop", "watch"])
+def test_a_hand_written_sum_and_update_are_undone(outcomes, guard):
+    outcome = outcomes[f"all_by_hand-{guard}"]
+    assert outcome.facts == [{"intact": True}] * 2
+    assert_born_on_rank_1(outcome, "sqrt")
+    assert outcome.rank(0).resume_step == outcome.rank(1).resume_step == BAD_STEP
 
 
 def test_files_of_other_runs_are_not_mixed_in(outcomes, tmp_path):

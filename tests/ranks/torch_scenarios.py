@@ -9,6 +9,7 @@ import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import jupyter_gradscope
 from jupyter_gradscope import CaptureWarning, GradientError
+from jupyter_gradscope.capture.torch.watching import whole_weights
 
 STEPS, BAD_STEP = 4, 2
 GUARDS = {
@@ -255,6 +257,27 @@ def piped(guard):
         optimizer.step()
         dist.barrier()
     return report, {}
+
+
+def too_large_to_copy():
+    with patch.object(whole_weights, "PROBE_BUDGET", 0):
+        return guarded("watch", "fsdp", "slope")
+
+
+def all_by_hand(guard):
+    trainer = Trainer("apart").build()
+    weights = list(trainer.model.parameters())
+    with GUARDS[guard]() as report, contextlib.suppress(GradientError):
+        for trainer.step in range(STEPS):
+            if trainer.step == BAD_STEP:
+                before = [weight.tolist() for weight in weights]
+            trainer.model.zero_grad()
+            trainer.loss("slope" * (dist.get_rank() and trainer.step == BAD_STEP)).backward()
+            with torch.no_grad():
+                for weight in weights:
+                    dist.all_reduce(weight.grad)
+                    weight -= 0.1 * weight.grad
+    return report, {"intact": [weight.tolist() for weight in weights] == before}
 
 
 def start_group():
