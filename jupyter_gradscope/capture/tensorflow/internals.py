@@ -306,7 +306,7 @@ class CustomCall(NamedTuple):
     @property
     def is_collective(self) -> bool:
         """A replica's `all_reduce` or `all_gather`, which cannot run without the others."""
-        return getattr(self.body, "__module__", None) == distribute_lib.__name__
+        return bool(getattr(self.body, "__module__", None) == distribute_lib.__name__)
 
     @property
     def name(self) -> str:
