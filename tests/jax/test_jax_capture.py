@@ -329,3 +329,10 @@ def test_a_mutable_array_is_written_to_once():
         accumulate(START), accumulate(START)
         assert total[...].tolist() == [2, 2, 2]
     assert report.ok and total[...].tolist() == [2, 2, 2]
+
+
+def test_a_nan_in_a_cotangent_is_traced_to_where_it_was_made():
+    with jupyter_gradscope.check() as report:
+        result, pull_back = jax.vjp(jnp.tanh, START)
+        pull_back(result - jnp.log(START))
+    assert only_alarm(report).op == "log"

@@ -18,7 +18,8 @@ from .frames import Locator
 from .internals import Tensor
 from .lineage import UNMARKED, Kinship, Mark
 from .program import Equation, Program
-from .replay import Cell, Replay, from_outside
+from .replay import Replay
+from .values import Cell, from_outside
 
 MAX_CALLS = 1_000
 #: How many calls back a NaN is followed, and how many the finite operands of what made it.

@@ -154,5 +154,5 @@ def _is_finite(call: Pass) -> bool:
 
 def _same_loss(one: Pass, other: Pass) -> bool:
     """A NumPy array that was passed to the call may have been written to since."""
-    pairs = zip(one.roots, other.roots, strict=True)
+    pairs = zip(one.roots, other.roots, strict=False)
     return all(np.isclose(a.high, b.high, rtol=0.05, atol=1e-5, equal_nan=True) for a, b in pairs)

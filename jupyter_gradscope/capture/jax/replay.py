@@ -6,21 +6,23 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ...source import Site
-from ...trace import BackwardOp, Gradient, Op, Pass, Value, Variable, vocabulary
+from ...trace import Gradient, Op, Pass, Value, Variable, vocabulary
 from ..recorder import MAX_SEGMENT_OPS, Recorder
 from . import fusing, internals, loops, values
+from .backward import Node, Pullback, Sums
 from .engine import COMPILED, PLAIN
 from .frames import Locator
 from .internals import Tensor
 from .program import Context, Equation, Program, Slot
 from .steps import Step, gather
+from .values import Cell
 
 _NO_SLOPE = vocabulary.SHAPE_ONLY | {"detach"}
 _NOT_REPEATABLE = ("io_callback", "get", "swap", "new_ref", "freeze")
@@ -32,23 +34,15 @@ class Lost(Exception):
     """Why a step cannot be replayed, as a clause."""
 
 
-@dataclass(slots=True, eq=False)
-class Cell:
-    """An array with its entry in the trace."""
+class _Known(dict[Slot, Cell]):
+    """An argument is measured, and traced to its origin, only once an op reads it."""
 
-    array: Tensor
-    value: Value
+    def __init__(self, inputs: Sequence[Slot], argument: Callable[[int], Cell]) -> None:
+        self._inputs = inputs
+        self._argument = argument
 
-
-class _Node(NamedTuple):
-    """An op that a gradient may pass through."""
-
-    op: Op
-    inputs: Sequence[Cell]
-    outputs: Sequence[Cell]
-    #: From the gradients of some outputs to those of the tracked inputs, by position.
-    pull_back: Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
-    step: Step | None
+    def __missing__(self, slot: Slot) -> Cell:
+        return self.setdefault(slot, self._argument(self._inputs.index(slot)))
 
 
 _steps = weakref.WeakKeyDictionary[Program, list[Step | Equation]]()
@@ -74,23 +68,22 @@ class Replay:
     settings: Sequence[Any]
     #: Whether each run of compiled ops is computed in one go.
     fused: bool = False
-    _known: dict[Slot, Cell] = field(default_factory=dict)
+    _known: _Known = field(init=False)
     _passes: dict[Equation, Pass] = field(default_factory=dict)
     _constants: dict[int, Cell] = field(default_factory=dict)
     #: Set while a function is being differentiated.
-    _nodes: list[_Node] | None = None
-    #: What loops have carried out, to which JAX gives a gradient of 0 if nothing else does.
-    _carried: list[Cell] = field(default_factory=list)
+    _nodes: list[Node] | None = None
+    #: What scans have carried out.
+    _carried: set[Cell] = field(default_factory=set)
     _iterations: tuple[int, ...] = ()
     _looks_inside: int = 0
 
+    def __post_init__(self) -> None:
+        self._known = _Known(self.program.inputs, self.argument)
+
     def cells(self, slots: Sequence[Slot]) -> list[Cell]:
         needed = self.program.needed_for(slots, self._known)
-        read = {*slots, *(slot for equation in needed for slot in equation.inputs)}
         later = (slot for each in {*self.program.equations} - {*needed} for slot in each.inputs)
-        for position, slot in enumerate(self.program.inputs):
-            if slot in read and slot not in self._known:
-                self._known[slot] = _Later(self.argument, position)  # type: ignore[assignment]
         with internals.under(self.settings):
             self._execute(gather(needed, [*slots, *later]), self._known)
             return self._read(slots, self._known)
@@ -156,19 +149,16 @@ class Replay:
 
     def _cell(self, slot: Slot, known: dict[Slot, Cell]) -> Cell:
         if slot.constant is None:
-            cell = known[slot]
-            if isinstance(cell, _Later):
-                cell = known[slot] = cell.get(cell.position)
-            return cell
+            return known[slot]
         if slot.literal or id(slot.constant) not in self._constants:
-            self._constants[id(slot.constant)] = from_outside(self.recorder, slot.constant)
+            self._constants[id(slot.constant)] = values.from_outside(self.recorder, slot.constant)
         return self._constants[id(slot.constant)]
 
     def _unroll(self, flow: Equation, operands: Sequence[Cell]) -> list[Cell]:
         compiled, self.compiled = self.compiled, True
         results = loops.unroll(flow, operands, self)
         self.compiled = compiled
-        self._carried += results[: flow.params.get("num_carry", 0)]
+        self._carried.update(results[: flow.params.get("num_carry", 0)])
         return results
 
     def _apply(
@@ -204,7 +194,7 @@ class Replay:
         self._nodes = nodes
         return results
 
-    def _inside_rule(self, node: _Node, got: Mapping[int, Cell]) -> dict[int, Value]:
+    def _inside_rule(self, node: Node, got: Mapping[int, Cell]) -> dict[int, Value]:
         """The gradients that a custom rule spoils, each with the op that has made it."""
         step, count = node.step, len(node.inputs)
         tracked = tuple(n for n, cell in enumerate(node.inputs) if cell.value.tracked)
@@ -236,7 +226,7 @@ class Replay:
         op: Op,
         operands: Sequence[Cell],
         results: Sequence[Tensor],
-        pull_back: Callable[[dict[int, Tensor]], Mapping[int, Tensor]],
+        pull_back: Pullback,
         step: Step | None = None,
     ) -> list[Cell]:
         cells = [Cell(array, values.measure(self.recorder, array)) for array in results]
@@ -250,7 +240,7 @@ class Replay:
         if self._nodes is not None and has_slope:
             for value in op.outputs:
                 value.tracked = value.floating
-            self._nodes.append(_Node(op, operands, cells, pull_back, step))
+            self._nodes.append(Node(op, operands, cells, pull_back, step))
         return cells
 
     def _differentiate(self, marker: Equation, known: dict[Slot, Cell]) -> list[Cell]:
@@ -270,11 +260,17 @@ class Replay:
         nodes, self._nodes, self.compiled = self._nodes, None, compiled
 
         call = Pass(self.locator.site(marker.frames, self.caller), [c.value for c in results])
-        sums = _Sums(self.recorder)
+        sums = Sums(self.recorder)
         for result, seed in zip(results, seeds, strict=True):
             if result.value.tracked:
                 sums.add(result, seed.array)
-        call.ops = self._backward(nodes, sums)
+        # A cotangent that is computed by hand stands for the rest of the loss.
+        call.roots += [seed.value for seed in seeds if not seed.value.finite]
+        for node, got, backward in sums.pull_back(nodes, self._carried):
+            call.ops.append(backward)
+            if not all(gradient.finite for gradient in backward.outgoing if gradient):
+                for position, gradient in self._inside_rule(node, got).items():
+                    backward.outgoing[position] = gradient
         found = []
         for target, slot in zip(targets, marker.outputs, strict=True):
             total = sums.pop(target)
@@ -292,65 +288,3 @@ class Replay:
         return Cell(
             cell.array, replace(value, variable=variable, tracked=tracked, producer=producer)
         )
-
-    def _backward(self, nodes: Sequence[_Node], sums: _Sums) -> list[BackwardOp]:
-        carried, done = set(self._carried), []
-        for node in reversed(nodes):
-            op, inputs, outputs, pull_back, _ = node
-            got = {n: total for n, cell in enumerate(outputs) if (total := sums.pop(cell))}
-            for n, cell in enumerate(outputs):
-                if cell in carried and cell.value.tracked and n not in got:
-                    sums.add(cell, np.zeros(cell.value.shape, cell.array.dtype))
-                    got[n] = sums.pop(cell)  # type: ignore[assignment]
-            if got:
-                sent = pull_back({n: total.array for n, total in got.items()})
-                outgoing = {n: sums.add(inputs[n], array) for n, array in sent.items()}
-                if not all(gradient.finite for gradient in outgoing.values()):
-                    outgoing |= self._inside_rule(node, got)
-                done.append(
-                    BackwardOp(
-                        op,
-                        [got[n].value if n in got else None for n in range(len(outputs))],
-                        [outgoing.get(n) for n in range(len(inputs))],
-                    )
-                )
-        return done
-
-
-class _Later(NamedTuple):
-    """An argument is measured, and traced to its origin, only if an op reads it."""
-
-    get: Callable[[int], Cell]
-    position: int
-
-
-class _Sums:
-    """The gradient of each cell so far."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._sums: dict[Cell, tuple[Tensor, Value | None]] = {}
-
-    def add(self, cell: Cell, gradient: Tensor) -> Value:
-        value = values.measure(self._recorder, gradient)
-        if cell in self._sums:
-            self._sums[cell] = np.asarray(self._sums[cell][0]) + np.asarray(gradient), None
-        else:
-            self._sums[cell] = gradient, value
-        return value
-
-    def pop(self, cell: Cell) -> Cell | None:
-        if cell not in self._sums:
-            return None
-        total, value = self._sums.pop(cell)
-        return Cell(total, value or values.measure(self._recorder, total))
-
-
-def from_outside(recorder: Recorder, array: Tensor, name: str = "") -> Cell:
-    """For an array that no recorded op has made, or a number."""
-    if Slot(None, array).literal:
-        return Cell(array, values.literal(recorder, array))
-    value = values.measure(recorder, array, own=False)
-    if not value.finite:
-        value.name = values.users_name(array) or name or None
-    return Cell(array, value)

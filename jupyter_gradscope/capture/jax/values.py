@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,6 +18,14 @@ from ..recorder import Recorder
 from .engine import to_numpy
 from .holders import is_at_hand
 from .internals import Tensor, core
+
+
+@dataclass(slots=True, eq=False)
+class Cell:
+    """An array with its entry in the trace."""
+
+    array: Tensor
+    value: Value
 
 
 class _Held:
@@ -63,7 +72,7 @@ def measure(recorder: Recorder, array: Tensor, *, norm: bool = False, own: bool 
     return value
 
 
-def literal(recorder: Recorder, number: Tensor) -> Value:
+def _literal(recorder: Recorder, number: Tensor) -> Value:
     host = np.asarray(number)
     if host.dtype != bool and not np.iscomplexobj(host):
         return Value.of_number(host.item())
@@ -95,7 +104,7 @@ def is_finite(array: Tensor) -> bool:
     return dtype_name(core.typeof(array)) not in LIMITS or bool(np.isfinite(to_numpy(array)).all())
 
 
-def users_name(array: Tensor) -> str | None:
+def _users_name(array: Tensor) -> str | None:
     """The variable that holds an array, or the NumPy array that JAX has taken it from."""
     for name, thing in users_variables(sys._getframe()):
         if thing is array:
@@ -109,3 +118,13 @@ def users_name(array: Tensor) -> str | None:
 
 def of_norm(aval: Any, norm: float) -> Value:
     return Value.of_norm(tuple(aval.shape), dtype_name(aval), norm)
+
+
+def from_outside(recorder: Recorder, array: Tensor, name: str = "") -> Cell:
+    """For an array that no recorded op has made, or a number."""
+    if not isinstance(array, jax.Array) and np.ndim(array) == 0:
+        return Cell(array, _literal(recorder, array))
+    value = measure(recorder, array, own=False)
+    if not value.finite:
+        value.name = _users_name(array) or name or None
+    return Cell(array, value)
