@@ -19,7 +19,6 @@ from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import dtypes as _dtypes
 from jax._src import pjit as _pjit
-from jax._src import sharding_impls as _shardings
 from jax._src import source_info_util as _sources
 from jax._src import stages as _stages
 from jax._src import traceback_util as _tracebacks
@@ -78,14 +77,14 @@ def wraps_a_primitive(function: object) -> bool:
 
 def call_jit(traced: Any, arguments: Sequence[Tensor]) -> tuple[Any, ...]:
     """What `JIT_CALL` returns, by way of `EVALUATION` and with no fast path for the next call."""
-    for argument in arguments:
-        _dispatch.check_arg(argument)
-    if traced.params["jaxpr"].jaxpr.is_high or not all(
-        type(x) is _jax.ArrayImpl for x in arguments
-    ):
-        flat = jit_p.bind(*arguments, **traced.params)
-    else:  # `bind` would change nothing, and takes as long as a small step
+    are_arrays = all(type(argument) is _jax.ArrayImpl for argument in arguments)
+    if are_arrays and not traced.params["jaxpr"].jaxpr.is_high:
+        # The checks and `bind` would change nothing, and take as long as a small step.
         flat = core.eval_trace.process_primitive(jit_p, arguments, traced.params)
+    else:
+        for argument in arguments:
+            _dispatch.check_arg(argument)
+        flat = jit_p.bind(*arguments, **traced.params)
     results = traced.out_tree.unflatten(flat)
     return results, flat, traced.out_tree, arguments, traced.params["jaxpr"], None, None, []
 
@@ -98,7 +97,7 @@ def jit_options(params: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments for `jax.jit` that place a function that gives one more result as `params` do."""
 
     def given(shardings: Sequence[Any]) -> list[Any]:
-        return [None if s is _shardings.UNSPECIFIED else s for s in shardings]
+        return [s if isinstance(s, jax.sharding.Sharding) else None for s in shardings]
 
     options: dict[str, Any] = {"compiler_options": dict(params["compiler_options_kvs"]) or None}
     if any(inputs := given(params["in_shardings"])):
@@ -161,7 +160,7 @@ _SETTINGS = _config.enable_x64, _config.abstract_mesh_context_manager, _config.d
 
 
 def settings() -> tuple[Any, ...]:
-    return tuple(setting.value for setting in _SETTINGS)
+    return tuple(setting.get_local() for setting in _SETTINGS)
 
 
 @contextmanager

@@ -80,6 +80,8 @@ class Descent:
     models: dict[Equation, Model] = field(default_factory=dict)
     origins: dict[Equation, list[int | None]] = field(default_factory=dict)
     writes: dict[Variable, Write] = field(default_factory=dict)
+    #: The results that add a gradient to something, as an optimizer's moments do.
+    moments: dict[int, Variable] = field(default_factory=dict)
     #: The equations from a gradient to the next content.
     updating: list[Equation] = field(default_factory=list)
 
@@ -137,6 +139,10 @@ class Lineage:
                 descent.updating.append(equation)
         descent.inputs = [marks[slot] for slot in program.inputs]
         descent.outputs = [marks.get(slot, UNMARKED) for slot in program.outputs]
+        sums = {slot for each in descent.updating if _adds_arrays(each) for slot in each.outputs}
+        for position, (slot, mark) in enumerate(zip(program.outputs, descent.outputs, strict=True)):
+            if slot in sums and mark.gradient_of and not mark.variable:
+                descent.moments[position] = mark.gradient_of
         descent.writes = _writes(program, descent.outputs, steppers)
         return descent
 
@@ -186,6 +192,11 @@ def _copies(equation: Equation) -> bool:
     if equation.primitive.name == "broadcast_in_dim":
         return bool(equation.outputs[0].aval.shape[1:] == equation.inputs[0].aval.shape)
     return len(equation.inputs) == 1 and naming.name_of(equation) in ("cast", "identity")
+
+
+def _adds_arrays(equation: Equation) -> bool:
+    shapes = {getattr(slot.aval, "shape", None) for slot in equation.inputs}
+    return len(shapes) == 1 and not equation.literals and naming.name_of(equation) == "add"
 
 
 def _combine(equation: Equation, result: Slot, operands: Sequence[tuple[Slot, Mark]]) -> Mark:

@@ -146,7 +146,9 @@ class Session:
                 if new is not old:
                     journal.note(argument).mark = new
             journal.sign(call, results, descent.outputs)
-            if descent.writes and not self._stops.is_due:
+            if not descent.writes:
+                updates.before_step(descent, results)
+            elif not self._stops.is_due:
                 self._recorder.lagging = not (
                     outcomes and self._stops.is_first_step and self._holders.have_moved()
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from .lineage import Descent, Kinship, Lineage, Write, content_of
 from .optimizers import Optimizer
 from .replay import Lost
 
+#: As many as Adam has.
+_MOMENTS = 2
 #: Gives the optimizer whose update a call has ended; None for a hand-written one.
 Identify = Callable[[Call], Optimizer | None]
 
@@ -33,8 +36,7 @@ class _Written(NamedTuple):
     descent: Descent
     write: Write
     after: Tensor
-    #: By position among the call's results.
-    state: dict[int, Tensor]
+    state: dict[str, Tensor]
 
 
 class Updates:
@@ -56,6 +58,8 @@ class Updates:
         self._written: dict[Variable, _Written] = {}
         #: The norm that the last update left in each variable, with that array's note.
         self._norms: dict[Variable, tuple[object, float]] = {}
+        #: What calls before the one that takes the step have made of the optimizer's state.
+        self._moments = defaultdict[Variable, deque[Tensor]](lambda: deque(maxlen=_MOMENTS))
         self._in_full = False
 
     def after_gradient(
@@ -67,11 +71,17 @@ class Updates:
                 self._derived[variable] = _Derived(array, *found.get(variable, (None, None)))
         self._in_full = not call.light
 
+    def before_step(self, descent: Descent, results: Sequence[Tensor]) -> None:
+        for position, variable in descent.moments.items():
+            if variable in self._derived:
+                self._moments[variable].append(results[position])
+
     def after_call(self, call: Call, descent: Descent, results: Sequence[Tensor]) -> None:
         for variable, write in descent.writes.items():
             earlier = self._written.get(variable)
             if variable in self._derived and not (earlier and _is_step(earlier)):
-                state = {position: results[position] for position in write.state}
+                state = {f"moment {n}": x for n, x in enumerate(self._moments.get(variable, ()), 1)}
+                state |= {_name(call, position): results[position] for position in write.state}
                 self._written[variable] = _Written(
                     call, descent, write, results[write.after], state
                 )
@@ -110,6 +120,7 @@ class Updates:
             self._explain(update, written)
         for variable, note in notes.items():
             note.mark = content_of(variable)
+            self._moments.pop(variable, None)
         self._recorder.add_update(update)
 
     def _full_changes(
@@ -121,7 +132,7 @@ class Updates:
         changes = []
         for variable, each in written.items():
             _, before, gradient = derived[variable]
-            state = {_name(each.call, n): measure(array) for n, array in each.state.items()}
+            state = {name: measure(array) for name, array in each.state.items()}
             changes.append(Change(variable, before, gradient, measure(each.after), state))
         return changes
 
@@ -144,7 +155,7 @@ class Updates:
         changes = []
         for variable, each in written.items():
             after = measure(each.after)
-            state = {_name(each.call, n): measure(array) for n, array in each.state.items()}
+            state = {name: measure(array) for name, array in each.state.items()}
             change = Change(variable, None, derived[variable].gradient, after, state)
             if variable in olds:
                 change.before = values.of_norm(each.after, self._norms[variable][1])
