@@ -150,24 +150,21 @@ RULES = [
     ),
     Rule(
         id="spread-of-equals",
-        title="Take the root of the variance with a slope of 0 at 0",
+        title="Give the standard deviation of equal numbers a slope of 0",
         why="JAX's std is a plain root of the variance, so its gradient is NaN for equal numbers. "
         "An epsilon added afterwards does not help.",
         exact=True,
-        forms=[
-            "std(samples, 0, axis) -> safe_sqrt(var(samples, axis, keepdims))",
-            "std(samples, 1, axis) -> safe_sqrt(sample_var(samples, axis, keepdims))",
-        ],
+        forms=["std(samples, axis) -> samples = stop_where_constant(samples, axis)"],
         when=lambda match: match.root.outputs[0].low == 0,
-        helper=_SAFE_SQRT,
-        spellings={
-            "std(x, axis, ddof)": Spelling(jax="jnp.std(x, axis=axis, ddof=ddof)"),
-            "sample_var(x, axis, keepdims)": Spelling(
-                jax="jnp.var(x, axis=axis, ddof=1, keepdims=keepdims)"
-            ),
-        },
+        helper='''
+def stop_where_constant(x, axis):
+    """x, with no gradient where it is the same all along the axis."""
+    constant = all(equal(x, max(x, axis, True)), axis, True)
+    return where(constant, detach(x), x)
+''',
+        spellings={"std(x, axis, ddof)": Spelling(jax="jnp.std(x, axis=axis, ddof=ddof)")},
         examples=[
-            example("std(x, -1)", x=[[2.0, 2.0], [1.0, 3.0]]),
+            example("std(x, -1, 0)", x=[[2.0, 2.0], [1.0, 3.0]]),
             example("std(x, None, 1)", x=[2.0, 2.0]),
         ],
         misses=[example("std(x, None, 1)", x=[2.0])],
