@@ -319,3 +319,12 @@ def test_a_long_evaluation_does_not_push_out_the_last_step(monkeypatch):
         for _ in range(100):
             torch.ones(1).exp()
     assert [finding.op for finding in report.findings] == ["detach"]
+
+
+def test_a_slope_that_sums_several_uses_is_no_blind_spot():
+    weight, x = torch.ones(3, requires_grad=True), torch.rand(3, requires_grad=True)
+    with jupyter_gradscope.check() as report:
+        (slope,) = torch.autograd.grad(((weight * x).tanh() * x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert report.ok
+    assert not report.blind_spots

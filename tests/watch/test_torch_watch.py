@@ -178,6 +178,20 @@ def test_data_that_is_overwritten_in_the_step_is_replayed_as_it_was():
     assert x.tolist() == [1, 0, 1]
 
 
+def test_a_write_to_data_between_steps_is_not_blamed_on_the_data():
+    weight, reused = nn.Parameter(torch.ones(3)), torch.empty(3)
+
+    def run():
+        for low in (3.0, 2.0, 1.0, 0.0):
+            reused.copy_(torch.tensor([low, 1.0, 2.0]))
+            reused.log_()
+            (weight * reused).square().sum().backward()
+            weight.data -= 0.01 * weight.grad
+
+    finding = stopped(run).findings[0]
+    assert (finding.phase, finding.op, finding.step) == ("forward", "log", 3)
+
+
 def test_a_large_buffer_of_experience_is_not_written_twice():
     weight, memory = nn.Parameter(torch.ones(3)), torch.ones(200_000, 3)
 

@@ -149,6 +149,10 @@ class Backward:
 
     def _add_result(self, target: Tensor, gradient: Tensor | None) -> None:
         assert self._call is not None
+        node = None if gradient is None else gradient.grad_fn
+        if node is not None and self._marks.of(node) is None:
+            # Under `create_graph`, the engine's own sum over the target's uses has a node too.
+            self._record_derived(Op("add", self._call.site, engine_for(None), ()), [gradient], [])
         value = self._gradient(gradient)
         if value and isinstance(held := value.held, HeldTensor) and gradient is not None:
             alias = held.intact()

@@ -75,4 +75,6 @@ def _read_in_bodies(entry: Entry) -> Iterator[Slot]:
 def _has_a_story(slot: Outside) -> bool:
     """Whether the cause may lie in the ops that made it."""
     tensor = slot()
-    return tensor is None or not tensor.is_leaf or not norms.is_finite(tensor)
+    if tensor is None or not tensor.is_leaf:
+        return True
+    return not norms.is_finite(tensor if slot.copy is None else slot.copy)

@@ -50,7 +50,7 @@ class Outside(Slot):
     #: Its content as first read, where the chapter has `overwritten` that and could afford a copy.
     copy: Tensor | None
     overwritten: bool
-    #: Its slot in the earlier chapter that made it.
+    #: Its slot in the earlier chapter that made it, or that last wrote to it.
     origin: Slot | None
     #: The code that is not on the tape and may have made it, as a phrase.
     unseen: str
@@ -237,13 +237,18 @@ class Tape:
             earlier = chapter.slots.get(key)
             if earlier is not None and earlier() is tensor:
                 known = True
-                if not isinstance(earlier, Outside):
+                if not isinstance(earlier, Outside) or _can_be_written_again(earlier):
                     slot.origin, chapter.last_read = earlier, self.chapter.number
                     break
                 slot.unseen = earlier.unseen
                 if earlier.origin is None:
                     break
         return known
+
+
+def _can_be_written_again(slot: Outside) -> bool:
+    """Whether it is data that its chapter changed in place, from content that is still known."""
+    return slot.copy is not None and not slot.tracked
 
 
 def slots_in(argument: Any) -> Iterator[Slot]:
