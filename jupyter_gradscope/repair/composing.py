@@ -37,7 +37,8 @@ def _split_at_names(template: str, names: Mapping[str, str]) -> list[str]:
         for node in ast.walk(parse_quietly(_enclosed(template)))
         if isinstance(node, ast.Name) and node.id in names
     )
-    text, pieces, end = b"".join(lines), [], 1
+    text, end = b"".join(lines), 1
+    pieces: list[str] = []
     for start, name in starts:
         pieces += text[end:start].decode(), name
         end = start + len(name.encode())

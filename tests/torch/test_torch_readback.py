@@ -1,5 +1,6 @@
 """What an accelerator needs, tested on the CPU: few read-backs, bounded memory, a thread."""
 
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -188,6 +189,28 @@ def test_an_op_that_would_assert_on_the_device_is_diagnosed_before_it_runs(monke
     assert isinstance(raised.value, jupyter_gradscope.GradientError) == stop
     (finding,) = report.findings
     assert finding.op == "div" and str(finding).startswith("Device-side assert on a NaN")
+
+
+LONG_CHAIN = """
+import threading, torch, jupyter_gradscope
+def step(length):
+    h = torch.ones(2, requires_grad=True)
+    with jupyter_gradscope.check():
+        for _ in range(length):
+            h = h.neg()
+        h.sum().backward()
+    del h
+    print("freed", length)
+step(1)  # the imports need a deeper stack
+threading.stack_size(160 * 1024)
+threading.Thread(target=step, args=[4000]).start()
+"""
+
+
+def test_a_long_graph_is_freed_without_overflowing_the_stack():
+    """A small stack stands for a long graph."""
+    run = subprocess.run([sys.executable, "-c", LONG_CHAIN], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, "freed 1\nfreed 4000\n"), run.stderr
 
 
 def test_a_trace_that_is_thinned_says_so(monkeypatch):

@@ -23,6 +23,9 @@ Edge = tuple[Node, int] | Tensor | None
 @dataclass(slots=True)
 class Mark:
     op: Op
+    #: PyTorch 2.13 frees nodes that Python has seen by recursion, and a long chain overflows the
+    #: stack. Held here too, they are freed through Python's containers, which bound the depth.
+    following: tuple[tuple[Node, int], ...]
     #: From the node's incoming gradients to the op's outputs.
     entries: dict[int, int] = field(default_factory=dict)
     #: From the node's outgoing gradients to the op's inputs.
@@ -50,7 +53,7 @@ class Marks:
         return node.metadata.get(self._key)  # type: ignore[no-any-return]
 
     def put(self, node: Node, op: Op) -> Mark:
-        mark = node.metadata[self._key] = Mark(op)
+        mark = node.metadata[self._key] = Mark(op, node.next_functions)
         return mark
 
     def mark_call(
@@ -87,7 +90,7 @@ class Marks:
         while pending:
             node = pending.pop()
             exits = marks[node].exits
-            for index, (following, number) in enumerate(node.next_functions):
+            for index, (following, number) in enumerate(marks[node].following):
                 if following is not None and visit(following) is None:
                     positions = operands.get((following, number)) or operands.get(
                         _leaf_at(following)
