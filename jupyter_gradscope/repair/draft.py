@@ -59,11 +59,15 @@ class Draft:
         code = scratch._edited(self.syntax.start(node), self.syntax.end(node))
         return fill(code, {slots[inner]: text for inner, text in parts.items()})
 
-    def replace(self, node: Node, text: str) -> None:
-        """Replace an expression, in parentheses if it needs them, and save its comments."""
+    def replace(self, node: Node, text: str, in_place: bool = False) -> None:
+        """Replace an expression, in parentheses if it needs them, and save its comments.
+
+        `x /= y` becomes `x = text`, or `x[...] = text` if it has to stay `in_place`.
+        """
         start, end = self.syntax.start(node), self.syntax.end(node)
         if isinstance(node, ast.AugAssign):
-            prefix = f"{self.text(node.target)} = "
+            rebinds = not in_place or isinstance(node.target, ast.Subscript)
+            prefix = self.text(node.target) + (" = " if rebinds else "[...] = ")
             self.overwrite(start, end, prefix + _fitted("_ = ", text, ""))
             return
         self._save_comments(node, text)

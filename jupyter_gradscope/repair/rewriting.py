@@ -74,7 +74,9 @@ class _Rewriter:
         settings = {n: hole for n, hole in self._match.holes.items() if isinstance(hole, Setting)}
         slots |= {name: text for name, hole in settings.items() if (text := self._fixed_text(hole))}
         code = self._code(neutral, slots, dtype)
-        self._draft.replace(self._place.node, self._write(code, constants))
+        self._draft.replace(
+            self._place.node, self._write(code, constants), _is_shared(self._target)
+        )
         if isinstance(self._target, Op):
             self._drop_leftovers()
         # Under `vmap` the source counts the axes of one sample, and the numbers are a batch.
@@ -241,6 +243,13 @@ class _Rewriter:
         return lambda look_up: eval(
             compiled, names | {slot: bind(hole, look_up) for slot, hole in holes.items()}
         )
+
+
+def _is_shared(target: Op | Use) -> bool:
+    """Whether it writes to a weight or to data, which others may hold and must see changed."""
+    if not (isinstance(target, Op) and target.in_place):
+        return False
+    return target.inputs[0].variable is not None or not target.outputs[0].tracked
 
 
 def _is_batched(setting: Setting) -> bool:

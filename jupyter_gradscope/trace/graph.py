@@ -120,6 +120,8 @@ class Op:
     replica: int | None = None
     #: The iteration of each compiled loop that it ran in, outermost first.
     iterations: tuple[int, ...] = ()
+    #: Whether it wrote its result into its first operand's memory.
+    in_place: bool = False
 
     def produce(self, outputs: tuple[Value, ...]) -> Op:
         self.outputs = outputs

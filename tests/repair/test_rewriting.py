@@ -358,3 +358,23 @@ def test_a_number_is_not_taken_for_the_tensor_beside_it(in_torch, parameters, to
         "finish(f(points.half(), 1e-8), points)",
     )
     assert fix.rule == ("epsilon-lost-in-half-precision" if is_known else "log-of-zero")
+
+
+@pytest.mark.parametrize("weight", ["table.weight", "rows", "table.weight.data"])
+def test_a_weight_that_is_changed_in_place_still_is(in_torch, weight):
+    cell = f"""\
+table = torch.nn.Embedding.from_pretrained(torch.tensor([[0.0, 0], [3, 4]]), freeze=False)
+rows = table.weight
+with torch.no_grad():
+    {weight} /= rows.norm(dim=1, keepdim=True)
+table(torch.arange(2)).square().sum().backward()
+gradient = rows.grad"""
+    fix, _ = mend(in_torch, cell)
+    assert added(fix)[-1].startswith(f"{weight}[...] = ")
+    np.testing.assert_allclose(in_torch["table"].weight.detach(), [[0, 0], [0.6, 0.8]])
+
+
+def test_an_intermediate_that_is_changed_in_place_is_assigned_anew(in_torch):
+    cell = "rows = points * 1\nrows /= points.detach().sum(1, keepdim=True)\nfinish(rows, points)"
+    fix, _ = mend(in_torch, cell)
+    assert added(fix)[-1].startswith("rows = ")

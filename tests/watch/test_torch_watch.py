@@ -192,6 +192,20 @@ def test_a_write_to_data_between_steps_is_not_blamed_on_the_data():
     assert (finding.phase, finding.op, finding.step) == ("forward", "log", 3)
 
 
+def test_a_bad_row_is_followed_back_through_later_writes():
+    weight, memory = nn.Parameter(torch.ones(3)), torch.zeros(8, 3)
+    optimizer = torch.optim.SGD([weight], 0.01)
+
+    def run():
+        for step in range(2, 8):
+            memory[step] = torch.full((3,), abs(step - 4.0)).log()
+            optimizer.zero_grad()
+            (weight * memory[step - 2]).square().sum().backward()
+            optimizer.step()
+
+    assert stopped(run).findings[0].op == "log"
+
+
 def test_a_large_buffer_of_experience_is_not_written_twice():
     weight, memory = nn.Parameter(torch.ones(3)), torch.ones(200_000, 3)
 

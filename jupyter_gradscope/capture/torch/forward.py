@@ -157,6 +157,7 @@ class ForwardMode(TorchFunctionMode):
             scope=self.scope,
             attrs=call.constants(name, kind.spelling) if args or kwargs else {},
             function=call if kind.repeatable else None,
+            in_place=kind.in_place,
         )
         edges = [graph.edge_of(x) for x in operands] if torch.is_grad_enabled() else []
         return Started(op, kind, operands, edges, targets, internals.next_node_number())

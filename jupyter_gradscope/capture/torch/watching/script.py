@@ -35,7 +35,7 @@ def write_script(tape: Tape, goals: Iterable[Slot], last: Entry | None) -> Scrip
             if isinstance(slot, Outside) and slot not in needed:
                 sources[slot] = None
                 if slot.origin is not None and _has_a_story(slot):
-                    needed.add(slot.origin)
+                    need([slot.origin])  # which may be a write to an outside tensor in its turn
                     reads[slot.origin] += 1
             needed.add(slot)
 
