@@ -51,7 +51,7 @@ def default_store() -> Store:
 def collective_counts() -> dict[Group, int]:
     """For each group of several ranks, in an order that they share: its collectives so far."""
     return {
-        group: group._get_sequence_number_for_group()
+        group: group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         for group in list(distributed_c10d._world.pg_map)
         if group.size() > 1 and group.name() in _COUNTING_BACK_ENDS
     }
