@@ -93,5 +93,5 @@ def name(value: Value) -> str:
     if value.variable:
         return value.variable.name
     if value.name:
-        return f"`{value.name}`"
+        return value.name if "`" in value.name else f"`{value.name}`"
     return quote(value.producer) if value.producer else f"a tensor of shape {value.shape}"

@@ -128,7 +128,7 @@ def _origin(value: Value) -> str:
         return value.variable.name
     if value.literal:
         return "constant"
-    return value.producer.name if value.producer else value.name or "data"
+    return value.producer.name if value.producer else (value.name or "data").replace("`", "")
 
 
 def _key(value: Value, call: Pass | None) -> TensorKey | None:

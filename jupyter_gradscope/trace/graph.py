@@ -50,6 +50,7 @@ class Value:
     #: A number written in the source, or a tensor that the framework made from one.
     literal: bool = False
     #: The user's name for data from outside; looked up only where the data is not finite.
+    #: For a part of what they hold it is a phrase, such as "a batch of `x`".
     name: str | None = None
     #: For a result of a custom op: the value that its body returned.
     inner: Value | None = None

@@ -123,7 +123,9 @@ def test_bad_data_in_fit_is_named_even_if_the_model_was_fitted_before(as_dataset
 
     finding = report.findings[0]
     assert (finding.phase, finding.step) == ("data", 1)
-    assert "readings" in str(report).replace(finding.location.source, "")
+    name = "readings" if as_dataset else "features"  # as the function that calls `fit` has it
+    assert finding.explanation.startswith(f"A batch of `{name}` holds 1 NaN")
+    assert "in row 1 " in finding.explanation  # of the batch: it is row 5 of the data
     assert not report.blind_spots
 
 

@@ -26,25 +26,34 @@ def is_literal(source: object, value: Value) -> bool:
 
 
 def name_of_source(source: object, frame: FrameType | None) -> str | None:
-    """The user's name for an array, or for the one that it is a view of."""
+    """The user's name for an array, or a phrase that names the one that it is a view of."""
     if source is None or isinstance(source, int | float):
         return None
-    base = source.base if isinstance(source, np.ndarray) else None
-    return name_of(source, frame) or (None if base is None else name_of(base, frame))
+    if name := name_of(source, frame):
+        return name
+    whole = _name_of_base(source, frame)
+    return whole and f"a view of `{whole}`"
 
 
 def name_of_batch(batch: Value, frame: FrameType | None) -> str | None:
-    """The user's name for the array or dataset that Keras took a spoiled batch from."""
+    """A phrase that names where Keras took a spoiled batch from, since its rows are its own."""
     while frame is not None:
         code = frame.f_code
         if code.co_name in _KERAS_LOOPS and not is_users(code.co_filename):
             passed = [frame.f_locals.get(name) for name in ("x", "y", "sample_weight")]
             arrays = [part for part in _parts(passed) if _could_hold(part, batch)]
             for source in arrays or passed[:1]:
-                if name := name_of_source(source, frame):
-                    return name
+                if source is not None and (
+                    name := name_of(source, frame) or _name_of_base(source, frame)
+                ):
+                    return f"a batch of `{name}`"
         frame = frame.f_back
     return None
+
+
+def _name_of_base(source: object, frame: FrameType | None) -> str | None:
+    base = source.base if isinstance(source, np.ndarray) else None
+    return None if base is None else name_of(base, frame)
 
 
 def _parts(passed: list[Any]) -> list[Any]:
