@@ -132,7 +132,8 @@ def test_a_large_tensor_is_compared_on_rows_that_include_the_failing_one(in_torc
 
 
 def test_without_the_numbers_a_fix_is_not_called_verified(in_torch, monkeypatch):
-    monkeypatch.setattr(recorder.Recorder, "reserve", lambda *_, **__: False)
+    monkeypatch.setattr(recorder, "PROBE_BUDGET", 0)
+    monkeypatch.setattr(recorder, "SUSPECT_BUDGET", 0)
     monkeypatch.setattr(recorder, "PROBE_BUDGET", 0)  # nor is there room for the latest tensors
     fix, _ = mend(in_torch, "finish((logits * 1).softmax(-1).log(), logits)")
     assert fix.exact and not fix.verified and fix.evidence.startswith("Not tried")
