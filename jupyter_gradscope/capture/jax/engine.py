@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 
 from ...trace import Array
 from ...trace.probe import Evaluation, Operand
+from . import internals
 
 _WIDE = ("float64", "complex128")
 #: For code that runs once. So compiled, a formula is ready ten times sooner than op by op.
@@ -45,15 +47,12 @@ muted = Muting()
 @contextmanager
 def apart() -> Iterator[None]:
     """Compute on real numbers, unseen by us and by the user's transformations and alarms."""
-    with (
-        muted,
-        jax.core.eval_context(),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-        np.errstate(all="ignore"),
-    ):
-        yield
+    with muted, jax.core.eval_context(), np.errstate(all="ignore"):
+        if internals.has_alarms():
+            with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+                yield
+        else:  # which spares every step six context managers
+            yield
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,12 @@ PLAIN, COMPILED = Engine(compiled=False), Engine(compiled=True)
 def to_numpy(array: Any) -> Array:
     """On the host; bfloat16 and the 8-bit floats as float32."""
     host = np.asarray(array)
-    is_foreign = jnp.issubdtype(host.dtype, jnp.floating) and host.dtype.type not in np.ScalarType
-    return host.astype(np.float32) if is_foreign else host
+    return host.astype(np.float32) if _is_foreign(host.dtype) else host
+
+
+@functools.cache
+def _is_foreign(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.type not in np.ScalarType
 
 
 def _argument(operand: Operand) -> Any:

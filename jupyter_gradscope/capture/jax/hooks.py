@@ -49,6 +49,7 @@ def hook_evaluation(recorder: Recorder, undo: ExitStack, session: Session) -> No
         return call_compiled(*args, **kwargs)
 
     patch(undo, *internals.JIT_CALL, call_jit_slowly)
+    patch(undo, *internals.JIT_TYPES, internals.reading_types(getattr(*internals.JIT_TYPES)))
     patch(undo, *internals.EVALUATION, evaluate_watched)
     patch(undo, *internals.COMPILED_CALL, call_compiled_noted)
     internals.forget_paths()

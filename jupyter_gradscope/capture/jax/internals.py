@@ -30,6 +30,7 @@ from jaxlib import _jax
 
 core: Any = _core
 jit_p: Any = _pjit.jit_p
+_OneDevice = jax.sharding.SingleDeviceSharding
 #: An array, a tracer, or a NumPy array or Python number that JAX takes for one.
 Tensor = Any
 #: A code object and the offset of the instruction that it is at.
@@ -44,6 +45,7 @@ _sources.register_exclusion(os.path.dirname(__file__) + os.sep)
 # Where the hooks go: an owner and the name of its attribute.
 JIT_CALL = _pjit, "_run_python_pjit"
 JIT_TRACE = _pjit, "_infer_params"
+JIT_TYPES = _pjit, "_infer_input_type"
 BODY_TRACE = _partial_eval, "trace_to_jaxpr"
 EVALUATION = _core.EvalTrace, "process_primitive"
 LINEARIZATION = _ad, "linearize"
@@ -73,6 +75,31 @@ def forget_paths() -> None:
 
 def wraps_a_primitive(function: object) -> bool:
     return getattr(function, "_apply_primitive", False) is True
+
+
+def is_array(thing: object) -> bool:
+    """As `isinstance(thing, jax.Array)`, which is slow."""
+    return type(thing) is _jax.ArrayImpl or isinstance(thing, jax.Array)
+
+
+def is_on_one_device(thing: Any) -> bool:
+    return type(thing) is _jax.ArrayImpl and type(thing._sharding) is _OneDevice
+
+
+def type_of(thing: Tensor) -> Any:
+    """As `jax.typeof`, which is slow."""
+    return thing.aval if is_on_one_device(thing) else core.typeof(thing)
+
+
+def reading_types(infer: Callable[..., Any]) -> Callable[..., Any]:
+    """For `JIT_TYPES`, which every call now pays for: an array on one device has its type ready."""
+
+    def read(function: Any, about: Any, arguments: Sequence[Tensor]) -> Any:
+        if all(map(is_on_one_device, arguments)):
+            return tuple([argument.aval for argument in arguments])
+        return infer(function, about, arguments)
+
+    return read
 
 
 def call_jit(traced: Any, arguments: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -169,6 +196,20 @@ def under(values: Sequence[Any]) -> Iterator[None]:
         for setting, value in zip(_SETTINGS, values, strict=True):
             undo.callback(setting.set_local, setting.swap_local(value))
         yield
+
+
+_ALARMS = (
+    _config.debug_nans,
+    _config.debug_infs,
+    _config.transfer_guard_host_to_device,
+    _config.transfer_guard_device_to_device,
+    _config.transfer_guard_device_to_host,
+)
+
+
+def has_alarms() -> bool:
+    """Whether the user has JAX raise at a NaN, an inf or a transfer."""
+    return any(alarm.value for alarm in _ALARMS)
 
 
 def current_trace() -> Any:

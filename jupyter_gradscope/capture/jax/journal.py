@@ -81,7 +81,7 @@ class Journal:
         """The array's note, which lasts as long as it does."""
         key, notes = id(array), self._notes
         if key not in notes:
-            if not isinstance(array, jax.Array):
+            if not internals.is_array(array):
                 return Note()
             notes[key] = Note(), weakref.ref(array, lambda _: notes.pop(key, None))
         return notes[key][0]

@@ -45,17 +45,26 @@ def norms(arrays: Sequence[Tensor]) -> list[float]:
     return [math.sqrt(flat.dot(flat)) for flat in flats]
 
 
-def distances(olds: Sequence[Tensor], news: Sequence[Tensor]) -> list[float]:
-    """On the host, a large array's is estimated from a sample."""
-    before, after = _on_host(olds), _on_host(news)
-    if before is None or after is None:
-        return list(np.asarray(_distances(olds, news)).tolist())
-    found = []
-    for old, new in zip(before, after, strict=True):
-        stride = sample_stride(old.size)
-        sample = new[::stride] - old[::stride]
-        found.append(math.sqrt(sample.dot(sample) * old.size / max(sample.size, 1)))
-    return found
+def norms_and_distances(
+    arrays: Sequence[Tensor], olds: Sequence[Tensor], positions: Sequence[int]
+) -> tuple[list[float], list[float]]:
+    """Also how far the arrays at `positions` are from `olds`, with each array read once."""
+    flats = _on_host([*arrays, *olds])
+    if flats is None:
+        news = [arrays[n] for n in positions]
+        return norms(arrays), np.asarray(_distances(olds, news)).tolist() if olds else []
+    pairs = zip(flats[len(arrays) :], positions, strict=True)
+    return (
+        [math.sqrt(flat.dot(flat)) for flat in flats[: len(arrays)]],
+        [_distance(old, flats[n]) for old, n in pairs],
+    )
+
+
+def _distance(old: Array, new: Array) -> float:
+    """A large array's is estimated from a sample."""
+    stride = sample_stride(old.size)
+    sample = new[::stride] - old[::stride] if stride > 1 else new - old
+    return math.sqrt(sample.dot(sample) * old.size / max(sample.size, 1))
 
 
 def _on_host(arrays: Sequence[Tensor]) -> list[Array] | None:

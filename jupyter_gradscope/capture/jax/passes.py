@@ -49,7 +49,7 @@ class Passes:
             return empty
         found = _light_pass(site, marker, model, outcome)
         # The NaN of spoiled weights is no news.
-        model.spoiled &= not _is_finite(found)
+        model.spoiled = model.spoiled and not _is_finite(found)
         suspect = not model.spoiled and recorder.needs_detail(found)
         if suspect:
             self._fill_in(site)
@@ -118,32 +118,25 @@ def _not_replayed(reason: Lost) -> str:
 
 
 def _light_pass(site: Site, marker: Equation, model: Model, outcome: Outcome) -> Pass:
-    derivation, parts = marker.derivation, marker.parts
+    derivation, targets, asked = marker.derivation, marker.parts.targets, marker.asked
     assert derivation is not None
-    asked = [
-        n
-        for n, slot in enumerate(parts.targets)
-        if internals.is_inexact(slot.aval) and not derivation.frozen[n]
-    ]
     norms = light.norms([outcome.gradients[n] for n in asked])
     gradients = []
     for n, norm in zip(asked, norms, strict=True):
-        aval = parts.targets[n].aval
-        target = Value(
-            aval.shape, values.dtype_name(aval), tracked=True, variable=model.variables[n]
-        )
-        gradients.append(
-            Gradient(target, values.of_norm(aval, norm) if derivation.fed[n] else None)
-        )
+        shape, dtype = targets[n].aval.shape, values.dtype_name(targets[n].aval)
+        target = Value(shape, dtype, tracked=True, variable=model.variables[n])
+        gradient = Value.of_norm(shape, dtype, norm) if derivation.fed[n] else None
+        gradients.append(Gradient(target, gradient))
     return Pass(site, [*map(_root, outcome.results)], gradients=gradients, light=True)
 
 
 def _root(result: Tensor) -> Value:
-    aval = internals.core.typeof(result)
+    aval = internals.type_of(result)
     value = Value(aval.shape, values.dtype_name(aval), tracked=True)
     if value.floating and value.size:
         numbers = np.real(values.on_host(result))  # type: ignore[arg-type]
-        value.low, value.high = float(numbers.min()), float(numbers.max())
+        extremes = (numbers.min(), numbers.max()) if numbers.ndim else (numbers, numbers)
+        value.low, value.high = map(float, extremes)
     return value
 
 

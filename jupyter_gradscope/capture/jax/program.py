@@ -69,11 +69,17 @@ class Equation:
     def derivation(self) -> Derivation | None:
         return self.params["call"] if self.primitive is gradient_p else None
 
-    @property
+    @cached_property
     def parts(self) -> Parts[Slot]:
         """Of a marker."""
         derivation: Derivation = self.params["call"]
         return derivation.split(self.inputs)
+
+    @cached_property
+    def asked(self) -> list[int]:
+        """Of a marker, the positions of the targets that can get a gradient."""
+        pairs = enumerate(zip(self.parts.targets, self.params["call"].frozen, strict=True))
+        return [n for n, (slot, frozen) in pairs if internals.is_inexact(slot.aval) and not frozen]
 
     @cached_property
     def bodies(self) -> list[Program]:

@@ -80,19 +80,21 @@ class Updates:
         for variable, write in descent.writes.items():
             earlier = self._written.get(variable)
             if variable in self._derived and not (earlier and _is_step(earlier)):
-                state = {f"moment {n}": x for n, x in enumerate(self._moments.get(variable, ()), 1)}
-                state |= {_name(call, position): results[position] for position in write.state}
+                state = {}
+                for n, moment in enumerate(self._moments.get(variable, ()), 1):
+                    state[f"moment {n}"] = moment
+                for position in write.state:
+                    state[_name(call, position)] = results[position]
                 self._written[variable] = _Written(
                     call, descent, write, results[write.after], state
                 )
-        if not self._written:
-            return
+        if self._written and (call.program.markers or self._is_complete()):
+            self.flush()
+
+    def _is_complete(self) -> bool:
         models = {self._lineage.model_of(variable) for variable in self._written}
         awaited = (v for model in models for v in model.variables if v in self._derived)
-        if call.program.markers or all(
-            v in self._written and _is_step(self._written[v]) for v in awaited
-        ):
-            self.flush()
+        return all(v in self._written and _is_step(self._written[v]) for v in awaited)
 
     def before_gradient(self, targets: Sequence[Tensor]) -> None:
         """What was only moved is the next content if the next gradient is taken for it."""
@@ -142,10 +144,13 @@ class Updates:
         olds = {v: d.array for v, d in derived.items() if _is_like(d.array, written[v].after)}
         note_of = self._journal.note_of
         unknown = [v for v, old in olds.items() if self._norms.get(v, (0,))[0] is not note_of(old)]
-        news = [array for each in written.values() for array in (each.after, *each.state.values())]
-        norms = iter(light.norms([*(olds[variable] for variable in unknown), *news]))
+        arrays, positions = [olds[variable] for variable in unknown], {}
+        for variable, each in written.items():
+            positions[variable] = len(arrays)
+            arrays += each.after, *each.state.values()
+        found = light.norms_and_distances(arrays, [*olds.values()], [positions[v] for v in olds])
+        norms, sizes = map(iter, found)
         self._norms.update((variable, (None, next(norms))) for variable in unknown)
-        sizes = iter(light.distances([*olds.values()], [written[v].after for v in olds]))
 
         def measure(array: Tensor) -> Value:
             value = values.of_norm(array, next(norms))
@@ -158,7 +163,7 @@ class Updates:
             state = {name: measure(array) for name, array in each.state.items()}
             change = Change(variable, None, derived[variable].gradient, after, state)
             if variable in olds:
-                change.before = values.of_norm(each.after, self._norms[variable][1])
+                change.before = Value.of_norm(after.shape, after.dtype, self._norms[variable][1])
                 change.size = next(sizes)
             self._norms[variable] = note_of(each.after), after.norm or 0.0
             changes.append(change)

@@ -17,7 +17,7 @@ from ...trace.statistics import norm_of
 from ..recorder import Recorder
 from .engine import to_numpy
 from .holders import is_at_hand
-from .internals import Tensor, core
+from .internals import Tensor, core, is_array, type_of
 
 
 @dataclass(slots=True, eq=False)
@@ -83,12 +83,15 @@ def _literal(recorder: Recorder, number: Tensor) -> Value:
 
 def on_host(array: Tensor) -> Array | None:
     """None for what NumPy has no type for, such as random keys."""
-    aval = core.typeof(array)
-    if not isinstance(aval, core.ShapedArray) or aval.dtype == jax.dtypes.float0:
+    aval = type_of(array)
+    if not isinstance(aval, core.ShapedArray) or not _has_numbers(aval.dtype):
         return None
-    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
-        return None
-    return to_numpy(array if isinstance(array, jax.Array) else np.asarray(array, aval.dtype))
+    return to_numpy(array if is_array(array) else np.asarray(array, aval.dtype))
+
+
+@functools.cache
+def _has_numbers(dtype: Any) -> bool:
+    return dtype != jax.dtypes.float0 and not jnp.issubdtype(dtype, jax.dtypes.extended)
 
 
 def is_deleted(array: Tensor) -> bool:
@@ -116,8 +119,9 @@ def _users_name(array: Tensor) -> str | None:
     return None
 
 
-def of_norm(aval: Any, norm: float) -> Value:
-    return Value.of_norm(tuple(aval.shape), dtype_name(aval), norm)
+def of_norm(array: Tensor, norm: float) -> Value:
+    aval = type_of(array)
+    return Value.of_norm(aval.shape, dtype_name(aval), norm)
 
 
 def from_outside(recorder: Recorder, array: Tensor, name: str = "") -> Cell:
