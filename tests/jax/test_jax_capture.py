@@ -169,6 +169,38 @@ def test_each_step_counts_and_results_are_those_of_a_plain_run(train):
     assert len({update.changes[0].variable for update in seen.updates}) == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"], ids=["by numpy", "by xla"])
+def test_a_light_update_has_each_parameters_own_norms_and_size(dtype):
+    @jit
+    def step(weights, speeds):
+        gradients = grad(lambda w: w[0].sum() + 2 * w[1].sum())(weights)
+        speeds = jax.tree.map(jnp.add, speeds, gradients)
+        return jax.tree.map(jnp.subtract, weights, speeds), speeds
+
+    state = [[jnp.zeros(4, dtype), jnp.zeros(9, dtype)] for _ in range(2)]
+    with record() as seen:
+        seen.recorder.light = True
+        seen.recorder.needs_detail = lambda call: False
+        step(*step(*state))
+
+    found = [
+        (change.before.norm, change.after.norm, change.size, speed.norm)
+        for update in seen.updates
+        for change in update.changes
+        for speed in change.state.values()
+    ]
+    assert found == [(0, 2, 2, 2), (0, 6, 6, 6), (2, 6, 4, 4), (6, 18, 12, 12)]
+
+
+@pytest.mark.parametrize("alarm", [(jax.transfer_guard, "disallow"), (jax.debug_infs, True)])
+def test_the_users_alarms_do_not_go_off_in_a_replay(alarm):
+    (switch, setting), w = alarm, jnp.array([100.0, 1.0])
+    step = jit(grad(lambda w: (w * jnp.minimum(jnp.exp(lax.stop_gradient(w)), 2)).sum()))
+    with record() as seen, switch(setting):
+        step(w)
+    assert not seen.only("exp").outputs[0].finite
+
+
 def test_late_steps_are_light_but_the_last_and_a_faulty_one_are_seen_in_full():
     step = jit(lambda w, x: w - 0.01 * grad(lambda w: jnp.log(x + w**2).sum())(w))
     with jupyter_gradscope.check() as report:
