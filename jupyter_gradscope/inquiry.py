@@ -63,7 +63,7 @@ class Inquiry:
         if new := self._examiner.examine(trace):
             trace.pin()
             self._repair(new, trace)
-        if not all(call.light for call in trace.latest.passes):
+        if not all(call.light for call in trace.latest.passes) and trace.has_new_course:
             with self._faults.contained():
                 from . import repair
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from ..source import Sites
@@ -171,8 +170,11 @@ class Recorder:
 
     def add_op(self, op: Op) -> None:
         """Record a forward op. Hand-written updates are recognised here, by what they write."""
-        written = [value for value in op.outputs if value.variable and value.variable.trainable]
-        segment, tracked = self._segment, any(value.tracked for value in op.outputs)
+        segment, tracked, written = self._segment, False, []
+        for value in op.outputs:
+            tracked |= value.tracked
+            if value.variable and value.variable.trainable:
+                written.append(value)
         self._untracked_run = 0 if tracked else self._untracked_run + 1
         if written and (self._step_has_gradient or segment.update):
             segment.update = segment.update or Update(op.site)
@@ -205,8 +207,7 @@ class Recorder:
             updates, rounds = self.trace.now
             self.trace.now = Moment(updates, rounds + 1)
         # A spoiled gradient is examined before an update can apply it, even if its graph is kept.
-        spoiled = not all(gradient.finite for _, gradient in call.gradients if gradient)
-        if call.final or spoiled or len(self._segment.passes) >= MAX_SEGMENT_PASSES:
+        if call.final or not call.finite or len(self._segment.passes) >= MAX_SEGMENT_PASSES:
             self._end_segment()
         if self.peers:
             self.peers.confer(call)
@@ -227,9 +228,8 @@ class Recorder:
         self._segment.failure = failure
         self._end_segment()
         if not self.stopped:
-            with self._untraced():
-                for course in self.trace.courses.values():
-                    course.finish()
+            for course in self.trace.courses.values():
+                self._untraced(course.finish)
             self.device_lost, self._open, self.tracing = True, False, False
 
     def add_alarm(self, alarm: Alarm) -> None:
@@ -242,10 +242,8 @@ class Recorder:
 
     def release(self) -> None:
         """Carry out the halt that is held, if there is one."""
-        halt, self.held = self.held, None
-        if halt:
-            with self._untraced():
-                self._stop = halt.carry_out()
+        if self.held:
+            self._untraced(self._halt)
 
     def add_blind_spot(self, sentence: str) -> None:
         self.trace.blind_spots[sentence] = None
@@ -268,30 +266,38 @@ class Recorder:
         self.release()
 
     def _end_segment(self) -> None:
-        segment, trace = self._segment, self.trace
+        segment = self._segment
         if segment.update:
             self._count(segment)
             if self.peers:
                 self.peers.complete(segment.update)
         if self.tracing:
-            with self._untraced():  # the probe runs ops too
-                trace.add(segment)
-                if not self._stop and (halt := self._examine(trace)):
-                    self.held = self.held if self.held and self.held.cause else halt
-                if not self.holding:
-                    self.release()
-                trace.age()
+            self._untraced(self._hand_in)  # the probe runs ops too
         self._begin_segment()
         if segment.update and self.peers:
             self.peers.confer(segment.update)
 
-    @contextmanager
-    def _untraced(self) -> Iterator[None]:
+    def _hand_in(self) -> None:
+        trace = self.trace
+        trace.add(self._segment)
+        if not self._stop and (halt := self._examine(trace)):
+            self.held = self.held if self.held and self.held.cause else halt
+        if not self.holding:
+            self.release()
+        trace.age()
+
+    def _halt(self) -> None:
+        halt, self.held = self.held, None
+        assert halt is not None
+        self._stop = halt.carry_out()
+
+    def _untraced(self, action: Callable[[], None]) -> None:
         before = self.tracing, self._examining
         self.tracing, self._examining = False, True
         try:
-            with self.guard:
-                yield
+            action()
+        except Exception as fault:
+            self.give_up(fault)
         finally:
             self.tracing, self._examining = before[0] and self._open, before[1]
 

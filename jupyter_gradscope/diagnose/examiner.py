@@ -41,14 +41,16 @@ class Examiner:
     def examine(self, trace: Trace) -> list[Diagnosis]:
         """The new causes in the segment that has just ended."""
         damage, self.fresh = self._damage, []
-        # A check's update is followed even so: it shows whether a large gradient was clipped.
-        routine = (self._watching or trace.latest.passes) and _is_routine(trace.latest)
+        segment = trace.latest
+        # A check's update shows whether a large gradient was clipped, or came from another rank.
+        telling = not self._watching and segment.update and (self._found or segment.update.shared)
+        routine = not telling and _is_routine(segment)
         # A spike in the first calls shows only by the ordinary call that follows it.
         if routine and trace.pass_count > thresholds.EARLY_CALLS:
             return []
         # Once the weights are spoiled everything is NaN, and none of it is news.
         spoiled = damage and (damage.spoiled_at or damage.mechanism is Mechanism.SPOILED_BEFORE)
-        if spoiled and not trace.latest.alarm:
+        if spoiled and not segment.alarm:
             return []
         known = set(self._found)
         with np.errstate(all="ignore"):
@@ -60,7 +62,7 @@ class Examiner:
             self._admit(trace, lost.detect(trace))
             if not (trace.pass_count or self._early_output):
                 self._early_output = list(nonfinite.detect_in_outputs(trace, ended=False))
-        if update := trace.latest.update:
+        if update := segment.update:
             self._follow_into(trace, update)
         return [diagnosis for diagnosis in self._found if diagnosis not in known]
 

@@ -118,16 +118,18 @@ def _is_scaled(call: Pass) -> bool:
 
 def _in_unused_losses(trace: Trace) -> Iterator[Diagnosis]:
     """A loop that skips or leaves on a NaN loss never asks for its gradient."""
+    bad = [(op, value) for op in trace.latest.ops for value in op.outputs if not value.finite]
+    if not bad:
+        return
     roots = {root for course in trace.courses.values() for root in course.recent[-1].call.roots}
     losses = roots | {_before_scaling(root) for root in roots}
     sites = {(loss.producer.site, loss.producer.name) for loss in losses if loss.producer}
     losses.update(_before_scaling(root) for call in trace.latest.passes for root in call.roots)
-    for op in trace.latest.ops:
-        if (op.site, op.name) in sites:
-            for value in op.outputs:
-                if not value.finite and value.tracked and value.size == 1 and value not in losses:
-                    yield blame_value(trace, value, "loss")
-                    return
+    for op, value in bad:
+        is_loss = (op.site, op.name) in sites and value.tracked and value.size == 1
+        if is_loss and value not in losses:
+            yield blame_value(trace, value, "loss")
+            return
 
 
 def _before_scaling(loss: Value) -> Value:
@@ -143,7 +145,7 @@ def _before_scaling(loss: Value) -> Value:
 def _in_buffers(trace: Trace) -> Iterator[Diagnosis]:
     for op in trace.latest.ops:
         for value in op.outputs:
-            if value.finite or value.variable is None or value.variable.trainable:
+            if value.variable is None or value.variable.trainable or value.finite:
                 continue
             before = [old for old in op.inputs if old.variable is value.variable]
             if all(old.finite for old in before) and not Masks().is_mask(value):
@@ -158,9 +160,13 @@ def spoiled_by(update: Update) -> list[Change]:
     return [
         change
         for change in update.changes
-        if change.after and (change.before is None or change.before.finite)
-        if not all(value.finite for value in (change.after, *change.state.values()))
+        if change.after and not (change.after.finite and _has_finite_state(change))
+        if change.before is None or change.before.finite
     ]
+
+
+def _has_finite_state(change: Change) -> bool:
+    return not change.state or all(value.finite for value in change.state.values())
 
 
 def _in_update(trace: Trace, update: Update) -> Iterator[Diagnosis]:

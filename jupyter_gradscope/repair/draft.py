@@ -134,6 +134,11 @@ class Draft:
         at = self._above(self.syntax.top_statement(user))
         previous = self.syntax.document.text[:at].splitlines()[-1:]
         gap = "\n\n" if previous and previous[0].strip()[:1] not in ("", "%") else ""
+        if gap:  # what was added here before now follows this function's own blank lines
+            self._insertions = [
+                edit._replace(text=edit.text.lstrip("\n")) if edit.start == at else edit
+                for edit in self._insertions
+            ]
         self._insertions.insert(0, _Edit(at, at, gap + "\n".join(lines) + "\n\n\n"))
 
     def drop_if_unread(self, statement: ast.Assign) -> None:

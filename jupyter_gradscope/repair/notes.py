@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from ..diagnose import Diagnosis, Kind, Mechanism, Severity, blocks
 from ..rules import RULES, Instance, Match, Suspect, Use, number_of
 from ..source import Span, text_of
-from ..trace import Course, Op, Phase, Trace, Value, vocabulary
+from ..trace import Op, Phase, Trace, Value, vocabulary
 from .attempts import candidate, complete, first_that_passes, fixes_for
 from .fix import Fix
 from .surroundings import Fault, Surroundings
@@ -24,11 +24,7 @@ class _Note(Diagnosis):
 
 
 def fragile(trace: Trace, found: Sequence[Diagnosis]) -> dict[Diagnosis, list[Fix]]:
-    """Notes with their fixes; only for the segment of a call site's first gradient call."""
-    segment = trace.latest
-    courses = (trace.courses.get(call.site) for call in segment.passes)
-    if not any(course and _is_new(course) for course in courses):
-        return {}
+    """Notes on the latest segment, with their fixes."""
     notes: dict[Diagnosis, list[Fix]] = {}
     said = {span for each in found for span in _spans_of(each)}
     room = MAX_NOTES - sum(each.kind is Kind.FRAGILE for each in found)
@@ -44,12 +40,6 @@ def fragile(trace: Trace, found: Sequence[Diagnosis]) -> dict[Diagnosis, list[Fi
 def superseded(note: Diagnosis, findings: Sequence[Diagnosis]) -> bool:
     """Whether a real finding has since been made on one of the note's expressions."""
     return any(each.site.span in _spans_of(note) for each in findings if each is not note)
-
-
-def _is_new(course: Course) -> bool:
-    return course.count <= sum(
-        call.site is course.site for call in course.recent[-1].segment.passes
-    )
 
 
 def _spans_of(diagnosis: Diagnosis) -> frozenset[Span | None]:

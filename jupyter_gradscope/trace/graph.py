@@ -71,7 +71,9 @@ class Value:
         cls, shape: tuple[int, ...], dtype: str, norm: float, variable: Variable | None = None
     ) -> Value:
         """A tensor of which a watch has measured only the norm, which bounds its extremes."""
-        return cls(shape, dtype, -norm, norm, variable=variable, norm=norm)
+        value = cls(shape, dtype, -norm, norm)
+        value.variable, value.norm = variable, norm
+        return value
 
     @property
     def finite(self) -> bool:

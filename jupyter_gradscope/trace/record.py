@@ -47,6 +47,12 @@ class Trace:
     def step_count(self) -> int:
         return self.step_of(self.now)
 
+    @property
+    def has_new_course(self) -> bool:
+        """Whether the latest segment has the first gradient call of some site."""
+        sites = [call.site for call in self.latest.passes]
+        return any(course.count <= sites.count(course.site) for course in self.courses.values())
+
     def step_of(self, moment: Moment) -> int:
         """Steps end at updates or, in a run that has none, at final gradient calls."""
         return moment.updates if self.now.updates or self.expects_update else moment.rounds
@@ -56,12 +62,13 @@ class Trace:
         self._retention.add(segment)
         self.op_count += len(segment.ops)
         self.pass_count += len(segment.passes)
-        self.frameworks.update(op.engine.framework for op in segment.ops[:1] + segment.ops[-1:])
+        if ops := segment.ops:
+            self.frameworks |= {ops[0].engine.framework, ops[-1].engine.framework}
         if segment.update and self.first_weight is None:
             weights = (change.before for change in segment.update.changes)
             self.first_weight = max((w.largest for w in weights if w), default=None)
         for call in segment.passes:
-            self.fed.update(t.variable for t, gradient in call.gradients if gradient and t.variable)
+            self.fed |= {t.variable for t, gradient in call.gradients if gradient and t.variable}
             self._part_with_another_model(call)
             if len(call.ops) > MAX_TENSORS:
                 self.blind_spots[
@@ -83,7 +90,12 @@ class Trace:
         course = self.courses.get(call.site)
         if not course or course.count < 2 or len(self.courses) >= MAX_COURSES:
             return
-        now, earlier = call.parameters, course.recent[-1].call.parameters
+        last = course.recent[-1].call
+        pairs = zip(call.gradients, last.gradients, strict=False)
+        for (target, _), (same, _) in pairs:
+            if target.variable and target.variable is same.variable:
+                return  # as in nearly every step, which need not pay for the sets
+        now, earlier = call.parameters, last.parameters
         if now and earlier and now.isdisjoint(earlier):
             course.finish()
             self.courses[replace(call.site)] = self.courses.pop(call.site)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from .graph import Value
 from .history import Course
@@ -30,15 +30,15 @@ class Retention:
 
     def age(self, recent: deque[Segment], courses: Collection[Course]) -> None:
         needed = _needing_numbers(recent, courses)
-        for segment in self._with_numbers:
+        for segment in self._with_numbers[:]:
             if segment not in needed:
+                self._with_numbers.remove(segment)
                 for course in courses:
                     if course.recent[-1].segment is segment:
                         course.finish()
                 _drop_numbers(segment)
                 if segment not in recent:
                     _drop_edges(segment)
-        self._with_numbers = [segment for segment in self._with_numbers if segment in needed]
         if len(recent) >= SEGMENTS_WITH_EDGES:
             leaving = _least_needed(recent)
             recent.remove(leaving)
@@ -52,14 +52,18 @@ class Retention:
 
 def _needing_numbers(recent: deque[Segment], courses: Collection[Course]) -> set[Segment]:
     # Any gradient call may turn out to be the last of its site, which the end examines.
-    latest = sorted((course.recent[-1].segment for course in courses), key=lambda s: s.moment)
+    latest = [course.recent[-1].segment for course in courses]
+    if len(latest) > SPARED_CALLS:
+        latest.sort(key=lambda segment: segment.moment)
     return {*list(recent)[1 - SEGMENTS_WITH_NUMBERS :], *latest[-SPARED_CALLS:]}
 
 
 def _least_needed(recent: deque[Segment]) -> Segment:
     """The pieces of a long evaluation go first, so that they do not push out the last step."""
-    pieces = (s for s in list(recent)[:-2] if not (s.passes or s.update))
-    return next(pieces, recent[0])
+    for segment in list(recent)[:-2]:
+        if not (segment.passes or segment.update):
+            return segment
+    return recent[0]
 
 
 def _drop_numbers(segment: Segment) -> None:
@@ -75,7 +79,7 @@ def _drop_edges(segment: Segment) -> None:
 
     A non-finite value keeps its origin: a batch spoiled at the start may be used much later.
     """
-    if segment.moment == (0, 0) and segment.passes:
+    if segment.passes and segment.moment == (0, 0):
         return  # what is computed once, before the first step, may feed every step
     depths: dict[int, int] = {}
     for op in segment.ops:
@@ -99,15 +103,16 @@ def _depth(value: Value) -> int:
     return depth
 
 
-def _values(segment: Segment) -> Iterator[Value | None]:
+def _values(segment: Segment) -> list[Value | None]:
+    values: list[Value | None] = [v for op in segment.ops for v in op.inputs if v.producer is None]
     for op in segment.ops:
-        yield from op.outputs
-        yield from (value for value in op.inputs if value.producer is None)
+        values += op.outputs
     for call in segment.passes:
         for backward in call.ops:
-            yield from backward.incoming
-            yield from backward.outgoing
+            values += backward.incoming
+            values += backward.outgoing
         for gradient in call.gradients:
-            yield from gradient
+            values += gradient
     for change in segment.update.changes if segment.update else ():
-        yield from (change.before, change.gradient, change.after, *change.state.values())
+        values += change.before, change.gradient, change.after, *change.state.values()
+    return values

@@ -51,6 +51,11 @@ class Pass:
     reduced: list[Gradient] = field(default_factory=list)
 
     @property
+    def finite(self) -> bool:
+        """Whether every gradient that it returned is."""
+        return all(gradient.finite for _, gradient in self.gradients if gradient)
+
+    @property
     def parameters(self) -> set[Variable]:
         return {target.variable for target, _ in self.gradients if target.variable}
 

@@ -75,6 +75,24 @@ def test_the_batch_is_kept_under_the_users_names(guard):
     assert batch["labels"].unique().tolist() == [-100]
 
 
+@guards
+def test_the_batch_holds_what_the_inputs_were_computed_from_but_not_the_data_set(guard):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    prices = torch.rand(12, 3) + 1
+    prices[9, 1] = -1
+
+    def run():
+        for start in range(0, len(prices), 4):
+            price = prices[start : start + 4]
+            model(price.log()).square().mean().backward()
+            optimizer.step()
+
+    batch = stopped(guard, run).batch
+    assert_same(batch["price"], prices[8:])
+    assert "prices" not in batch
+
+
 class Inverting(torch.optim.Optimizer):
     """Goes wrong at its third step, after it has changed its state and some weights."""
 

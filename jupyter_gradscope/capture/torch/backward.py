@@ -46,6 +46,8 @@ class Backward:
         #: The running call. A reentrant checkpoint starts another inside it, which joins it.
         self._call: Pass | None = None
         self._ops: dict[Op, BackwardOp] = {}
+        #: Small gradients, whose norms are taken together as the call ends.
+        self._copied: list[tuple[Value, Tensor]] = []
 
     def watch(self, undo: ExitStack) -> None:
         original = getattr(*internals.RUN_BACKWARD)
@@ -81,8 +83,11 @@ class Backward:
 
     def _guarded(self, action: Any, *args: Any) -> None:
         if self._recorder.live:
-            with self._recorder.guard, internals.unobserved():
-                action(*args)
+            try:
+                with internals.unobserved():
+                    action(*args)
+            except Exception as fault:
+                self._recorder.give_up(fault)
 
     def _begin(self, hooks: ExitStack, args: tuple[Any, ...]) -> None:
         roots, _, keep_graph, create_graph, *_ = args
@@ -102,11 +107,13 @@ class Backward:
             hooks.callback(internals.remove_mode, self._mode)
         edges = [graph.edge_of(x) if isinstance(x, Tensor) else (x.node, 0) for x in roots]
         nodes = graph.nodes_below([edge[0] for edge in edges if isinstance(edge, tuple)])
-        self._mark_unseen([n for n in nodes if not isinstance(n, internals.AccumulateGrad)])
+        marks = {n: self._marks.of(n) for n in nodes if type(n) is not internals.AccumulateGrad}
+        if unseen := [node for node, mark in marks.items() if mark is None]:
+            marks |= self._mark_unseen(unseen)
         handles: list[RemovableHandle] = []
         hooks.callback(_remove, handles)
         for node in nodes:
-            if isinstance(node, internals.AccumulateGrad):
+            if (mark := marks.get(node)) is None:
                 leaf = node.variable
                 known = self._values.find(leaf)
                 if nested and known and known.producer and known.producer.name == "identity":
@@ -115,7 +122,7 @@ class Backward:
                     continue
                 hook = functools.partial(self._guarded, self._reach_leaf, leaf)
                 handles.append(node.register_prehook(hook))
-            elif (mark := self._marks.of(node)) and (mark.entries or mark.exits or create_graph):
+            elif mark.entries or mark.exits or create_graph:
                 hook = functools.partial(self._guarded, self._pass_node, mark, create_graph)
                 handles.append(node.register_hook(hook))
         for edge in edges:
@@ -135,13 +142,19 @@ class Backward:
             for target, gradient in zip(args[4], result, strict=True):
                 if isinstance(target, Tensor):
                     self._add_result(target, gradient)
+        self._probe_norms()
 
     def _end_in_error(self, call: Pass, args: tuple[Any, ...]) -> None:
         """What ran, and what was asked for, may explain the exception."""
         if self._recorder.tracing:
             targets = (target for target in args[4] if isinstance(target, Tensor))
             call.gradients += (Gradient(self._values.read(target), None) for target in targets)
+        self._probe_norms()
         self._recorder.add_pass(call)
+
+    def _probe_norms(self) -> None:
+        copied, self._copied = self._copied, []
+        measure.probe_norms(copied)
 
     def _reach_leaf(self, leaf: Tensor, gradients: Gradients) -> None:
         if gradients[0] is not None:
@@ -155,12 +168,14 @@ class Backward:
             self._record_derived(Op("add", self._call.site, engine_for(None), ()), [gradient], [])
         value = self._gradient(gradient)
         if value and isinstance(held := value.held, HeldTensor) and gradient is not None:
-            alias = held.intact()
-            measure.probe_norm(
-                value, internals.unwrap(gradient).detach() if alias is None else alias
-            )
             # It becomes `.grad`, and is clipped or zeroed.
-            self._values.holdings.preserve(value, state=True)
+            if (copy := self._values.holdings.copy(value, state=True)) is not None:
+                self._copied.append((value, copy))
+            else:
+                alias = held.intact()
+                alias = internals.unwrap(gradient).detach() if alias is None else alias
+                measure.probe_norms([(value, alias)])
+                self._values.holdings.preserve(value, state=True)
         self._call.gradients.append(Gradient(self._values.read(target), value))
 
     def _gradient(self, tensor: Tensor | None, same_as: Value | None = None) -> Value | None:
@@ -175,7 +190,7 @@ class Backward:
         backward = self._ops.get(op)
         if backward is None:
             assert self._call is not None
-            inputs = max(len(op.inputs), 1 + max(mark.exits.values(), default=-1))
+            inputs = max(len(op.inputs) - 1, -1, *mark.exits.values()) + 1
             backward = self._ops[op] = BackwardOp(op, [None] * len(op.outputs), [None] * inputs)
             self._call.ops.append(backward)
         for index, position in mark.entries.items():
@@ -185,11 +200,11 @@ class Backward:
         for index, position in mark.exits.items():
             if position >= len(backward.outgoing) or (tensor := sent[index]) is None:
                 continue
-            earlier = getattr(backward.outgoing[position], "held", None)
-            other = earlier.intact() if isinstance(earlier, HeldTensor) else None
-            if other is not None and not internals.is_wrapped(tensor):
-                tensor = tensor.detach() + other  # an operand that the call used twice
-                behind = None
+            if (earlier := backward.outgoing[position]) and isinstance(earlier.held, HeldTensor):
+                other = earlier.held.intact()
+                if other is not None and not internals.is_wrapped(tensor):
+                    tensor = tensor.detach() + other  # an operand that the call used twice
+                    behind = None
             backward.outgoing[position] = self._gradient(tensor, behind)
         if self._values.holdings.strained:
             received = [(backward.incoming[at], got[index]) for index, at in mark.entries.items()]
@@ -242,10 +257,9 @@ class Backward:
         # A node inside an op, such as the transpose in `linear`, stands for the operand behind it.
         return next((mark.op.inputs[i] for i in mark.exits.values() if mark.op.inputs), None)
 
-    def _mark_unseen(self, nodes: list[Node]) -> None:
+    def _mark_unseen(self, unseen: list[Node]) -> dict[Node, graph.Mark]:
         """Nodes from before the check become ops that have a name but no operands or line."""
         assert self._call is not None
-        unseen = [node for node in nodes if self._marks.of(node) is None]
         marks = []
         for node in unseen:
             name = snake_case(type(node).__name__.partition("Backward")[0])
@@ -264,3 +278,4 @@ class Backward:
                 "Part of the forward pass was not seen: it ran before the check, in another "
                 "thread or as TorchScript. Its backward ops have names but no lines."
             )
+        return dict(zip(unseen, marks, strict=True))

@@ -24,6 +24,11 @@ class _Slot(int):
     """Stands for an operand among the arguments."""
 
 
+_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_CONSTANTS = frozenset({int, float, bool, str, type(None)})
+_SLOTS: list[Any] = [_Slot(position) for position in range(8)]
+
+
 class Call:
     """Calling it with operands in the neutral order repeats the call. It holds no tensor."""
 
@@ -43,6 +48,10 @@ class Call:
         numbers = (
             3 if kind.takes_numbers or kind.name == "clamp" else 2 * (kind.name == "set_index")
         )
+        in_order = not (kwargs or kind.swapped) and len(args) <= len(_SLOTS)
+        if in_order and _TENSORS.issuperset(map(type, args)):  # as in most calls
+            self._args, self._kwargs = _SLOTS[: len(args)], kwargs
+            return list(args)
         operands: list[Any] = []
         self._args = [_slots(arg, operands, i < numbers) for i, arg in enumerate(args)]
         self._kwargs = {
@@ -64,8 +73,8 @@ class Call:
 
     def constants(self, name: str, spelling: str) -> dict[str, Any]:
         """The other arguments, by keyword or else by position, and `axis` and `keepdims`."""
-        given = [*((str(i), arg) for i, arg in enumerate(self._args)), *self._kwargs.items()]
-        attrs = {key: arg for key, arg in given if _is_constant(arg)}
+        given = [*enumerate(self._args), *self._kwargs.items()]
+        attrs = {str(k): arg for k, arg in given if type(arg) is not _Slot and _is_constant(arg)}
         if name in vocabulary.REDUCTIONS or name in _NORMALISING:
             first = 2 if name == "norm" else 1
             axis = attrs.get("dim", attrs.get("axis", attrs.get(str(first))))
@@ -99,6 +108,8 @@ def _slots(arg: Any, operands: list[Any], number: bool = False) -> Any:
     if isinstance(arg, Tensor) or (number and _is_number(arg)):
         operands.append(arg)
         return _Slot(len(operands) - 1)
+    if type(arg) in _CONSTANTS:
+        return arg
     if type(arg) in (tuple, list) and _may_hold_tensors(arg):
         return type(arg)([_slots(item, operands) for item in arg])
     weight = tensor_behind(arg)  # a Keras variable passes for its tensor
@@ -114,9 +125,9 @@ def _filled(arg: Any, operands: Sequence[Any]) -> Any:
 
 
 def _is_constant(arg: Any) -> bool:
-    if isinstance(arg, tuple | list):
+    if isinstance(arg, (tuple, list)):
         return len(arg) <= _SEARCHED_LENGTH and all(map(_is_constant, arg))
-    return type(arg) is not _Slot and (arg is None or isinstance(arg, int | float | str))
+    return type(arg) is not _Slot and (arg is None or isinstance(arg, (int, float, str)))
 
 
 def _clamp_operands(kind: Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:

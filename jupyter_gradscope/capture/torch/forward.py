@@ -20,13 +20,14 @@ from .calls import Call, tensors_in
 from .catalogue import Kind, kind_of
 from .engine import engine_for
 from .held import HeldTensor
-from .stand_in import caller_of, stand_in_for
+from .stand_in import StandIns, caller_of
 from .values import Values
 
 #: Their results hold the very numbers of their operand, so they need no probe of their own.
 _SAME_NUMBERS = {"reshape", "transpose", "detach"}
 #: They update running statistics, their second and third operands, without saying so.
 _KEEPS_STATISTICS = {"batch_norm", "instance_norm"}
+_READ_GRADIENT = vocabulary.READ_GRADIENT
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class ForwardMode(TorchFunctionMode):
         self._recorder = recorder
         self._values = values
         self._marks = marks
+        self._stand_ins = StandIns()
         #: Path of the module that is running.
         self.scope = ""
 
@@ -72,7 +74,7 @@ class ForwardMode(TorchFunctionMode):
             if started and started.op.name in assertions.LARGEST:
                 started = self._unless_bound_to_fail(started)
                 self._recorder.raise_if_stopped()
-            result = stand_in_for(caller)(func, args, kwargs)
+            result = self._stand_ins.at(caller)(func, args, kwargs)
         except BaseException as error:
             self.fail(started, error)
             hide_own_frames(error)
@@ -92,16 +94,22 @@ class ForwardMode(TorchFunctionMode):
         # Outside the traced steps, writes are still watched: they end hand-written steps.
         if not (self._recorder.tracing or kind.in_place or self._recorder.updating):
             return None
-        with self._recorder.guard, internals.unobserved():
-            if kind.name == vocabulary.READ_GRADIENT and (args[0].is_leaf or args[0].retains_grad):
-                self._recorder.before_change("torch", args[0])  # its gradient may be zeroed next
-                return None
-            return self._start(kind, function, args, kwargs, caller)
-        return None
+        try:
+            with internals.unobserved():
+                if kind.name == _READ_GRADIENT and (args[0].is_leaf or args[0].retains_grad):
+                    self._recorder.before_change("torch", args[0])  # its gradient may be zeroed
+                    return None
+                return self._start(kind, function, args, kwargs, caller)
+        except Exception as fault:
+            self._recorder.give_up(fault)
+            return None
 
     def finish(self, started: Started, result: Any) -> None:
-        with self._recorder.guard, internals.unobserved():
-            self._finish(started, result)
+        try:
+            with internals.unobserved():
+                self._finish(started, result)
+        except Exception as fault:
+            self._recorder.give_up(fault)
         self._recorder.raise_if_stopped()
 
     def fail(self, started: Started | None, error: BaseException) -> None:
@@ -136,13 +144,13 @@ class ForwardMode(TorchFunctionMode):
             owners = {id(target): values.owner_of(target) for target in targets}
             targets = list(owners.values())
             operands = [owners.get(id(operand), operand) for operand in operands]
-        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-        inputs = tuple(
-            values.read(operand)
-            if isinstance(operand, Tensor)
-            else Value.of_number(_plain(operand))
-            for operand in operands
-        )
+        tensors, inputs = [], []
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                tensors.append(operand)
+                inputs.append(values.read(operand))
+            else:
+                inputs.append(Value.of_number(_plain(operand)))
         for target in targets:
             value = values.read(target)
             values.holdings.preserve(value, state=value.variable is not None)
@@ -153,13 +161,13 @@ class ForwardMode(TorchFunctionMode):
             name,
             self._recorder.sites.of(caller),
             engine_for(tensors[0] if tensors else None),
-            inputs,
+            tuple(inputs),
             scope=self.scope,
             attrs=call.constants(name, kind.spelling) if args or kwargs else {},
             function=call if kind.repeatable else None,
             in_place=kind.in_place,
         )
-        edges = [graph.edge_of(x) for x in operands] if torch.is_grad_enabled() else []
+        edges = list(map(graph.edge_of, operands)) if torch.is_grad_enabled() else []
         return Started(op, kind, operands, edges, targets, internals.next_node_number())
 
     def _targets(
@@ -174,12 +182,12 @@ class ForwardMode(TorchFunctionMode):
 
     def _finish(self, started: Started, result: Any) -> None:
         op, kind, values = started.op, started.kind, self._values
-        if op.name in vocabulary.ESCAPES or op.name == vocabulary.READ_GRADIENT:
+        if op.name in vocabulary.ESCAPES or op.name == _READ_GRADIENT:
             if op.inputs and op.inputs[0].floating:
                 self._recorder.add_op(op)
             return
         # `x.float()` of a float tensor is x itself, and `x.data.add_()` returns the alias.
-        old = () if op.custom else {id(x) for x in (*started.operands, *started.targets)}
+        old = () if op.custom else {*map(id, started.operands), *map(id, started.targets)}
         fresh = [] if kind.in_place else [t for t in tensors_in(result) if id(t) not in old]
         if not (fresh or started.targets):
             return

@@ -60,44 +60,41 @@ class Marks:
         self, op: Op, results: Sequence[Tensor], edges: Sequence[Edge], first_node: int
     ) -> None:
         """Mark the nodes, numbered from `first_node`, between an op's results and its operands."""
-        marks: dict[Node, Mark] = {}
-        pending = []
+        #: None for the nodes of the operands: each thread numbers its own, so an older node may
+        #: have a higher number.
+        marks: dict[Node, Mark | None] = {}
+        pending: list[Mark] = []
         operands: dict[object, list[int]] = {}
-        # Each thread numbers its own nodes, so an older node may have a higher number.
-        older = set()
         for position, edge in enumerate(edges):
-            if isinstance(edge, tuple):
-                older.add(edge[0])
-            if edge is not None:
-                operands.setdefault(edge if isinstance(edge, tuple) else id(edge), []).append(
-                    position
-                )
+            if type(edge) is tuple:
+                marks[edge[0]] = None
+                operands.setdefault(edge, []).append(position)
+            elif edge is not None:
+                operands.setdefault(id(edge), []).append(position)
 
         def visit(node: Node) -> Mark | None:
-            if node not in marks:
-                if isinstance(node, internals.AccumulateGrad) or node in older:
-                    return None
-                if internals.node_number(node) < first_node or self.of(node):
-                    return None
-                marks[node] = self.put(node, op)
-                pending.append(node)
-            return marks[node]
+            if node in marks or type(node) is internals.AccumulateGrad:
+                return marks.get(node)
+            if internals.node_number(node) < first_node or self.of(node):
+                return None
+            mark = marks[node] = self.put(node, op)
+            pending.append(mark)
+            return mark
 
         for position, result in enumerate(results):
             edge = edge_of(result)
             if isinstance(edge, tuple) and (mark := visit(edge[0])):
                 mark.entries[edge[1]] = position
         while pending:
-            node = pending.pop()
-            exits = marks[node].exits
-            for index, (following, number) in enumerate(marks[node].following):
-                if following is not None and visit(following) is None:
-                    positions = operands.get((following, number)) or operands.get(
-                        _leaf_at(following)
-                    )
-                    if positions:  # `x * x` has one edge for two operands
-                        unused = (p for p in positions if p not in exits.values())
-                        exits[index] = next(unused, positions[0]) if positions[1:] else positions[0]
+            mark = pending.pop()
+            for index, edge in enumerate(mark.following):
+                if edge[0] is None or visit(edge[0]):
+                    continue
+                if positions := operands.get(edge) or operands.get(_leaf_at(edge[0])):
+                    if len(positions) > 1:  # `x * x` has one edge for two operands
+                        used = mark.exits.values()
+                        positions = [p for p in positions if p not in used] or positions
+                    mark.exits[index] = positions[0]
 
     def mark_refreshed_view(self, op: Op, tensor: Tensor) -> None:
         """A view gets a new node once its base has been written."""
@@ -110,6 +107,8 @@ class Marks:
 
 def _leaf_at(node: Node) -> int | None:
     """The id of the leaf whose gradient this node takes."""
+    if type(node) is internals.AccumulateGrad:
+        return id(node.variable)
     # Autocast casts a weight once and then reuses the cast, which hides the weight.
     behind = node.next_functions[0][0] if type(node).__name__ == "ToCopyBackward0" else node
     return id(behind.variable) if isinstance(behind, internals.AccumulateGrad) else None

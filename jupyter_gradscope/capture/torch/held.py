@@ -56,11 +56,12 @@ class HeldTensor:
     def census(self) -> Census | None:
         return self._census
 
-    def copy(self) -> None:
+    def copy(self) -> Tensor | None:
         """Hold a copy instead, because the tensor is about to be overwritten."""
         if (tensor := self.intact()) is not None:
-            self.tensor = tensor.clone()
-            self._version = internals.version(self.tensor)
+            tensor = self.tensor = tensor.clone()
+            self._version = internals.version(tensor)
+        return tensor
 
     def summarise(self, value: Value, with_norm: bool, lasting: bool = True) -> None:
         """Take what a census needs now, while the tensor is still there.

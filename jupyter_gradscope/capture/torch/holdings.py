@@ -77,18 +77,28 @@ class Holdings:
     def preserve(self, value: Value, *, state: bool = False) -> None:
         """Keep what the probe needs of a value whose tensor is about to be overwritten."""
         held = value.held
-        if not isinstance(held, HeldTensor) or (tensor := held.tensor) is None:
+        if not isinstance(held, HeldTensor) or self.copy(value, state=state) is not None:
             return
-        worth_a_copy = not state or tensor.numel() <= _COPIED_STATE
-        if worth_a_copy and self._recorder.reserve(_size_of(tensor)):
-            held.copy()
-            held.waiting = False
-        elif held.waiting and not state:
+        if (tensor := held.tensor) is None:
+            return
+        if held.waiting and not state:
             held.copy()  # it waits in the tensor's stead
         else:
             held.summarise(value, with_norm=state or self._recorder.snapshot_due)
             if readback.is_unread(value):
                 readback.ledger_for(tensor).when_read(lambda: held.summarise(value, False))
+
+    def copy(self, value: Value, *, state: bool) -> Tensor | None:
+        """Have the value hold a copy, and give that, if it is worth one and there is room."""
+        held = value.held
+        if not isinstance(held, HeldTensor) or (tensor := held.tensor) is None:
+            return None
+        count = tensor.numel()
+        worth_a_copy = not state or count <= _COPIED_STATE
+        if not (worth_a_copy and self._recorder.reserve(count * tensor.element_size())):
+            return None
+        held.waiting = False
+        return held.copy()
 
     def let_go(self, gradient: Value) -> None:
         """Give up a large gradient that was applied, which clearing it is meant to free."""

@@ -31,6 +31,7 @@ COMPILER_MODULE = "torch._dynamo"
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 is_wrapped: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
+_is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 _dispatch_modes = _C._len_torch_dispatch_stack
 no_overrides: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
@@ -186,8 +187,11 @@ def is_partial(tensor: Any) -> bool:
 
 def is_freed(tensor: Tensor) -> bool:
     """FSDP takes the memory from under a tensor, and reading it then ends the process."""
-    dense = tensor.layout is torch.strided and not is_wrapped(tensor)
-    return dense and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+    if tensor.layout is not torch.strided or is_wrapped(tensor):
+        return False
+    if type(tensor) is Tensor and tensor.data_ptr() and not tensor.storage_offset():
+        return False  # which is quicker to tell than the size of its storage
+    return not tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 
 def unbatch(tensor: Tensor) -> Tensor:
@@ -217,10 +221,13 @@ def outside_transforms() -> AbstractContextManager[object]:
     return guards
 
 
+def is_any_wrapper(tensor: Tensor) -> bool:
+    """Of `torch.func`, or of the older `vmap` behind `is_grads_batched`."""
+    return is_wrapped(tensor) or _is_legacy_batched(tensor)
+
+
 def has_plain_numbers(tensor: Tensor) -> bool:
-    return type(
-        tensor
-    ).__torch_dispatch__ is _PLAIN_DISPATCH and not _functorch.is_legacy_batchedtensor(tensor)
+    return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH and not _is_legacy_batched(tensor)
 
 
 def compiler_stance_hook() -> tuple[object, str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,6 +23,18 @@ _READABLE = {
     for dtype, name in DTYPE_NAMES.items()
     if name in LIMITS or name.startswith(("int", "uint", "bool"))
 }
+_REAL = {dtype for dtype in _READABLE if not dtype.is_complex}
+_PLAIN = {Tensor, torch.nn.Parameter}
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """A quick test that most tensors pass: dense, real, and with numbers of its own."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.dtype in _REAL
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or internals.is_any_wrapper(tensor))
+    )
 
 
 def why_unreadable(tensor: Tensor) -> str | None:
@@ -66,7 +80,7 @@ def _distinct(tensor: Tensor) -> Tensor:
 
 def probe(value: Value, tensor: Tensor) -> None:
     """Have the value's extremes set by the time that they are asked for."""
-    if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_complex():
+    if tensor.layout is not torch.strided or tensor.is_complex() or not tensor.is_contiguous():
         tensor = _distinct(tensor)
     if tensor.numel():
         readback.ledger_for(tensor).extremes(value, tensor)
@@ -76,23 +90,30 @@ def summed_in(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype is torch.float64 else torch.float32
 
 
-def probe_norm(value: Value, tensor: Tensor) -> None:
-    """Have the exact norm of a finite value set by the time that it is asked for."""
+def probe_norms(pairs: Sequence[tuple[Value, Tensor]]) -> None:
+    """Have the exact norm of each finite value set by the time that it is asked for."""
+    values, tensors = [], []
+    for value, tensor in pairs:
+        elements = _real_elements(tensor)
+        if readback.is_unread(value) or not value.finite or squares_are_safe(value.largest or 1):
+            values.append(value)
+            tensors.append(elements)
+        else:
+            value.norm = Census.of(to_numpy(elements)).norm
+    for group, positions in internals.by_device_and_dtype(tensors):
+        with internals.no_autocast():
+            norms = torch.stack(internals.norms(group))
+        readback.ledger_for(norms).norms([values[n] for n in positions], norms, _set_norm)
 
-    def use(plain: float) -> None:
-        if not value.finite:
-            return
-        value.norm = plain
-        if value.largest and not squares_are_safe(value.largest):
-            kept = value.held.array() if value.held else None
-            bounded = min(max(plain, value.largest), value.largest * value.size**0.5)
-            value.norm = bounded if kept is None else Census.of(kept).norm
 
-    elements = _real_elements(tensor)
-    if readback.is_unread(value) or not value.finite or squares_are_safe(value.largest or 1):
-        readback.ledger_for(tensor).norm(value, elements, summed_in(elements), use)
-    else:
-        value.norm = Census.of(to_numpy(elements)).norm
+def _set_norm(value: Value, plain: float) -> None:
+    if not value.finite:
+        return
+    value.norm, largest = plain, value.largest
+    if largest and not squares_are_safe(largest):
+        kept = value.held.array() if value.held else None
+        bounded = min(max(plain, largest), largest * value.size**0.5)
+        value.norm = bounded if kept is None else Census.of(kept).norm
 
 
 def sample(elements: Tensor, size: int, lasting: bool) -> Tensor:

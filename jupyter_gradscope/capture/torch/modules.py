@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..patches import Around, surround
+from ..patches import hide_own_frames, patch
 from ..recorder import Recorder
 from . import internals, keras_internals
 from .calls import tensors_in
 from .catalogue import Kind, snake_case
-from .forward import ForwardMode
+from .forward import ForwardMode, Started
 from .variables import Variables
 
 _WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -28,39 +29,52 @@ def watch_modules(
     before_call: Callable[[], None],
     undo: ExitStack,
 ) -> None:
-    def in_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Around:
-        if keras_internals.is_layer(module) and keras_internals.infers_shapes():
-            yield
-            return
-        before_call()
-        outer = mode.scope
-        with internals.unobserved():
-            if not outer:
-                recorder.before_change("torch", module)
-            mode.scope = variables.path_of(module, outer)
-            whole = may_take_fast_path(module, args)
-        try:
-            if whole and internals.remove_mode(mode):
-                yield from as_one_op(module, args, kwargs)
-            else:
-                yield
-        finally:
-            mode.scope = outer
+    original = getattr(*internals.CALL_MODULE)
 
-    def as_one_op(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Around:
-        name = snake_case(type(module).__name__)
-        operands = (*args, list(module.parameters()))
-        started = mode.start(
-            Kind(name, name, repeatable=False), module, operands, kwargs, sys._getframe()
-        )
+    @functools.wraps(original)
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        entered, whole, started = False, False, None
+        if recorder.live and recorder.in_users_thread:
+            outer = mode.scope
+            try:
+                entered = enter(module)
+                whole = entered and may_take_fast_path(module, args) and internals.remove_mode(mode)
+                started = start_as_one_op(module, args, kwargs) if whole else None
+            except Exception as fault:
+                recorder.give_up(fault)
         try:
-            result = yield
+            result = original(module, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
         finally:
-            internals.push_mode(mode)
+            if entered:
+                mode.scope = outer
+            if whole:
+                internals.push_mode(mode)
         if started:
             mode.finish(started, result)
+        return result
 
-    surround(undo, recorder, *internals.CALL_MODULE, in_module)
+    def enter(module: nn.Module) -> bool:
+        if keras_internals.is_layer(module) and keras_internals.infers_shapes():
+            return False
+        before_call()
+        with internals.unobserved():
+            if not mode.scope:
+                recorder.before_change("torch", module)
+            mode.scope = variables.path_of(module, mode.scope)
+        return True
+
+    def start_as_one_op(
+        module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Started | None:
+        name = snake_case(type(module).__name__)
+        operands = (*args, list(module.parameters()))
+        kind = Kind(name, name, repeatable=False)
+        return mode.start(kind, module, operands, kwargs, sys._getframe())
+
+    patch(undo, *internals.CALL_MODULE, call)
 
 
 def may_take_fast_path(module: nn.Module, args: tuple[Any, ...]) -> bool:
@@ -68,4 +82,5 @@ def may_take_fast_path(module: nn.Module, args: tuple[Any, ...]) -> bool:
     if type(module) not in _WITH_FAST_PATH or module.training:
         return False
     operands = (*tensors_in(args), *module.parameters())
-    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands))
+    with internals.unobserved():
+        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,8 +52,8 @@ class _Column:
         self._options: dict[str, Any] = {"device": device, "dtype": dtype}
         self._pages: list[Tensor] = []
         self.pairs: list[tuple[Tensor, Tensor]] = []
-        #: For each pair in use: its value, or what to do with its first number.
-        self.owners: list[Value | Callable[[float], None]] = []
+        #: The value of each pair that is in use.
+        self.owners: list[Value] = []
 
     def grow(self) -> None:
         with torch.inference_mode(False):
@@ -67,6 +67,12 @@ class _Column:
         return (self._pages[0] if count <= 2 * _FIRST_PAGE else torch.cat(self._pages))[:count]
 
 
+class _Norms(NamedTuple):
+    values: Sequence[Value]
+    plain: Tensor
+    use: Callable[[Value, float], None]
+
+
 class Ledger:
     """What is still to be read from one device."""
 
@@ -75,6 +81,7 @@ class Ledger:
         self._on_host = device.type == "cpu"
         self._columns: dict[torch.dtype, _Column] = {}
         self._copies: list[tuple[Value, Value]] = []
+        self._norms: list[_Norms] = []
         self._actions: list[Callable[[], None]] = []
         self._streams: dict[int, torch.Stream] = {}
         self._waiting = self._room = 0
@@ -85,18 +92,15 @@ class Ledger:
             torch.aminmax(tensor, out=self._cells(tensor.dtype, value))
             value.__class__ = _Unread
 
-    def norm(
-        self, value: Value, tensor: Tensor, dtype: torch.dtype, use: Callable[[float], None]
+    def norms(
+        self, values: Sequence[Value], plain: Tensor, use: Callable[[Value, float], None]
     ) -> None:
-        """Have `use` set `value.norm`, from the plain norm of a dense, real tensor."""
-
-        def finish(norm: float) -> None:
-            value.__class__ = Value
-            use(norm)
-
+        """Have `use` set each `value.norm` from its element of `plain`."""
         with _lock:
-            torch.linalg.vector_norm(tensor, dtype=dtype, out=self._cells(dtype, finish)[0])
-            value.__class__ = _Unread
+            self._note_stream()
+            self._norms.append(_Norms(values, plain, use))
+            for value in values:
+                value.__class__ = _Unread
 
     def copy(self, value: Value, source: Value) -> None:
         """Give `value` the extremes of `source`."""
@@ -120,52 +124,54 @@ class Ledger:
     def settle(self) -> None:
         with _lock, internals.unobserved():
             columns = [column for column in self._columns.values() if column.owners]
-            if columns:
+            if columns or self._norms:
                 self._read(columns)
             actions, self._actions, self._waiting = self._actions, [], 0
             for action in actions:
                 action()
 
-    def _cells(
-        self, dtype: torch.dtype, owner: Value | Callable[[float], None]
-    ) -> tuple[Tensor, Tensor]:
+    def _cells(self, dtype: torch.dtype, owner: Value) -> tuple[Tensor, Tensor]:
         column = self._columns.get(dtype)
         if column is None:
             column = self._columns[dtype] = _Column(self._device, dtype)
-        if len(column.owners) == len(column.pairs):
+        owners = column.owners
+        if len(owners) == len(column.pairs):
             if len(column.pairs) < MAX_UNREAD:
                 column.grow()
             else:
                 self.settle()
+        self._note_stream()
+        owners.append(owner)
+        return column.pairs[len(owners) - 1]
+
+    def _note_stream(self) -> None:
         if not self._on_host:
             number = internals.stream_number(self._device)
             if number not in self._streams:
                 self._streams[number] = torch.accelerator.current_stream(self._device)
-        column.owners.append(owner)
-        return column.pairs[len(column.owners) - 1]
 
     def _read(self, columns: list[_Column]) -> None:
         while self._streams:
             torch.accelerator.current_stream(self._device).wait_stream(self._streams.popitem()[1])
+        norms, self._norms = self._norms, []
         with internals.no_autocast():
-            parts = [column.in_use() for column in columns]
+            parts = [column.in_use() for column in columns] + [each.plain for each in norms]
             numbers = (parts[0] if len(parts) == 1 else torch.cat(parts)).tolist()
         owners = [owner for column in columns for owner in column.owners]
         for column in columns:
             column.owners.clear()
-        norms = []
-        for owner, low, high in zip(owners, numbers[::2], numbers[1::2], strict=True):
-            if isinstance(owner, Value):
-                owner.__class__ = Value
-                owner.low, owner.high = low, high
-            else:
-                norms.append((owner, low))
+        rest = iter(numbers)
+        for owner, low, high in zip(owners, rest, rest, strict=False):
+            owner.__class__ = Value
+            owner.low, owner.high = low, high
         copies, self._copies = self._copies, []
         for value, source in copies:
             value.__class__ = source.__class__ = Value
             value.low, value.high = source.low, source.high
-        for use, norm in norms:
-            use(norm)
+        for values, _, use in norms:
+            for value, plain in zip(values, rest, strict=False):
+                value.__class__ = Value
+                use(value, plain)
 
     def _room_to_wait(self) -> int:
         if self._on_host:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from ...source import STAND_IN
 
+StandIn = Callable[[Any, Any, Any], Any]
+_MAX_KNOWN = 10_000
 _CALL: CodeType = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
@@ -22,10 +23,21 @@ def caller_of(frame: FrameType) -> FrameType:
     return frame
 
 
-def stand_in_for(frame: FrameType) -> Callable[[Any, Any, Any], Any]:
-    return FunctionType(_code_at(frame.f_code.co_filename, frame.f_lineno or 1), frame.f_globals)
+class StandIns:
+    """One for each instruction, since a frame is slow to tell its line."""
 
+    def __init__(self) -> None:
+        #: Each with the code that it stands in for, kept alive because its key holds that id.
+        self._known: dict[tuple[int, int], tuple[StandIn, CodeType]] = {}
 
-@functools.lru_cache(maxsize=4096)
-def _code_at(filename: str, line: int) -> CodeType:
-    return _CALL.replace(co_filename=filename, co_firstlineno=line, co_name=STAND_IN)
+    def at(self, frame: FrameType) -> StandIn:
+        code = frame.f_code
+        found = self._known.get(place := (id(code), frame.f_lasti))
+        if found is None:
+            if len(self._known) > _MAX_KNOWN:  # code that is made anew in every step
+                self._known.clear()
+            call = _CALL.replace(
+                co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 1, co_name=STAND_IN
+            )
+            found = self._known[place] = FunctionType(call, frame.f_globals), code
+        return found[0]

@@ -30,6 +30,8 @@ from ..recorder import Recorder
 from . import internals, keras_internals
 from .keras_optimizers import KerasOptimizer, KerasSteps
 
+_SETTINGS = "lr", "eps", "momentum", "beta1", "beta2"
+
 
 class Stepping(ABC):
     """Takes the mode off for an optimizer's own ops, and says when a step begins and ends."""
@@ -204,20 +206,22 @@ class Stepping(ABC):
 
     def _guarded(self, action: Callable[..., None], *args: Any) -> None:
         if self._recorder.live:
-            with self._recorder.guard, internals.unobserved():
-                action(*args)
+            try:
+                with internals.unobserved():
+                    action(*args)
+            except Exception as fault:
+                self._recorder.give_up(fault)
 
     def _describe(self, optimizer: Optimizer, skipped: bool) -> Update:
         group = optimizer.param_groups[0]
         original = optimizer.original if isinstance(optimizer, KerasOptimizer) else optimizer
-        betas = group.get("betas")
-        given = {key: group.get(key) for key in ("lr", "eps", "momentum")}
-        given |= dict(zip(("beta1", "beta2"), betas if betas else (), strict=False))
+        numbers = group.get("lr"), group.get("eps"), group.get("momentum")
+        given = zip(_SETTINGS, (*numbers, *(group.get("betas") or ())), strict=False)
         return Update(
             self._recorder.sites.of(sys._getframe()),
             optimizer=type(original).__name__,
             built_at=self._built_at.get(original, NOWHERE),
-            settings={k: float(v) for k, v in given.items() if isinstance(v, int | float | Tensor)},
+            settings={k: float(v) for k, v in given if isinstance(v, (int, float, Tensor))},
             skipped=skipped,
         )
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ...trace import Change, Value
 from ..recorder import Recorder
+from . import safety
 from .backward import Backward
 from .forward import ForwardMode
 from .stepping import Stepping, gradient_of, state_of, trained_by
@@ -30,6 +33,8 @@ class Updates(Stepping):
         self._variables = variables
         self._backward = backward
         self._before: dict[int, Value] = {}
+        #: The state, by identity and size, that each optimizer is known to keep within bounds.
+        self._sound: WeakKeyDictionary[Optimizer, tuple[int, int] | None] = WeakKeyDictionary()
 
     def _note_scaler(self, scaler: Any) -> None:
         self._backward.scale = scaler.get_scale() if scaler.is_enabled() else None
@@ -42,7 +47,7 @@ class Updates(Stepping):
 
     def _record(self, optimizer: Optimizer, skipped: bool) -> None:
         update, values = self._describe(optimizer, skipped), self._values
-        states: list[tuple[Change, str, Tensor]] = []
+        moved: dict[Change, Tensor] = {}
         for parameter in trained_by(optimizer) if self._recorder.tracing and not skipped else ():
             variable = self._variables.known(parameter)
             if variable is None:
@@ -53,13 +58,32 @@ class Updates(Stepping):
                 fresh = known is None or known.producer is None
                 change.gradient = values.measure(gradient, shared=True) if fresh else known
                 change.after = values.written(parameter)
-                states += ((change, *item) for item in state_of(optimizer, parameter).items())
+                moved[change] = parameter
             update.changes.append(change)
-        measured = values.bound([tensor for *_, tensor in states])
-        for (change, name, _), value in zip(states, measured, strict=True):
-            change.state[name] = value
+        if moved and not self._stays_sound(optimizer, moved):
+            self._measure_state(optimizer, moved)
         self._before = {}
         self._recorder.add_update(update)
         for change in update.changes:
             if change.gradient:
                 values.holdings.let_go(change.gradient)
+
+    def _stays_sound(self, optimizer: Optimizer, changes: Collection[Change]) -> bool:
+        """Whether the optimizer's state was within bounds, and this step has kept it so."""
+        known = self._sound.get(optimizer) == (id(optimizer.state), len(changes))
+        if not (known and safety.has_safe_settings(optimizer)):
+            return False
+        return _are_modest(v for change in changes for v in (change.gradient, change.after))
+
+    def _measure_state(self, optimizer: Optimizer, moved: dict[Change, Tensor]) -> None:
+        states = [(c, *item) for c, p in moved.items() for item in state_of(optimizer, p).items()]
+        measured = self._values.bound([tensor for *_, tensor in states])
+        for (change, name, _), value in zip(states, measured, strict=True):
+            change.state[name] = value
+        self._sound[optimizer] = (
+            (id(optimizer.state), len(moved)) if _are_modest(measured) else None
+        )
+
+
+def _are_modest(values: Iterable[Value | None]) -> bool:
+    return all(v.low >= -safety.LARGEST and v.high <= safety.LARGEST for v in values if v)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -84,6 +85,17 @@ class Values:
             *(t for t in known if key and t is not None and internals.storage_key(t) == key),
         ]
 
+    def sources_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The living tensors from which these were computed."""
+        pending = [value for value in map(self.last_known, tensors) if value]
+        found = set(pending)
+        while pending:
+            if op := pending.pop().producer:
+                pending += (value for value in op.inputs if value not in found)
+                found.update(op.inputs)
+        living = (entry.tensor() for entry in list(self._entries.values()) if entry.value in found)
+        return [tensor for tensor in living if tensor is not None]
+
     def forget(self, tensor: Tensor) -> None:
         self._entries.pop(id(tensor), None)
 
@@ -109,23 +121,23 @@ class Values:
         recorder = self._recorder
         if self._segment != recorder.segment_number:
             self._roll_over()
-        plain, tracked = tensor, tensor.requires_grad
-        if wrapped := internals.is_wrapped(tensor):
+        if measure.is_ordinary(tensor):
+            alias = tensor.detach()
+            value = Value(tuple(alias.shape), measure.DTYPE_NAMES[alias.dtype])
+            value.tracked = tensor.requires_grad
+        else:
             plain, tracked = internals.unwrap(tensor), internals.unbatch(tensor).requires_grad
-        elif type(tensor) is not Tensor:
-            plain = internals.shard_of(tensor)
-        dtype = measure.DTYPE_NAMES[plain.dtype]
-        if kind := measure.why_unreadable(plain):
-            recorder.add_blind_spot(f"The numbers in {kind} tensors cannot be read.")
-            return Value((), "unknown", tracked=tracked)
-        alias = plain.detach()
-        axes = internals.batch_axes(tensor) if wrapped else None
-        if axes:
-            alias = alias.movedim(tuple(axes.values()), tuple(range(len(axes))))
-        value = Value(tuple(alias.shape), dtype, tracked=tracked, mapped=tuple(axes or ()))
+            if kind := measure.why_unreadable(plain):
+                recorder.add_blind_spot(f"The numbers in {kind} tensors cannot be read.")
+                return Value((), "unknown", tracked=tracked)
+            alias = plain.detach()
+            if axes := internals.batch_axes(tensor):
+                alias = alias.movedim(tuple(axes.values()), tuple(range(len(axes))))
+            dtype = measure.DTYPE_NAMES[alias.dtype]
+            value = Value(tuple(alias.shape), dtype, tracked=tracked, mapped=tuple(axes))
         if same_as is not None:
             readback.ledger_for(alias).copy(value, same_as)
-        elif dtype in LIMITS:
+        elif value.dtype in LIMITS:
             measure.probe(value, alias)
         held = value.held = HeldTensor(alias)
         if (shared or self.holdings.admit(value, held, alias)) and alias.layout is torch.strided:

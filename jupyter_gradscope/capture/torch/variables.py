@@ -57,6 +57,8 @@ class Variables:
             if module not in self._paths:
                 self._adopt_layer(module)
             return f"{parent}/{module.name}".lstrip("/")
+        if len(known := self._paths.get(module, ())) == 1:
+            return str(known[0])
         if module not in self._paths:
             self._survey()
         own = type(module).__name__

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +11,19 @@ from torch import Tensor, nn
 from ....source import Site
 from .. import internals
 from ..variables import Variables
-from .naming import MAX_ITEMS, Note, named, tensors_by_key
+from .naming import MAX_ITEMS, Note, named, tensors_by_key, users_names
 
 Notes = dict[int, Note]
+#: Gives the living tensors from which these were computed.
+Sources = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 class Inputs:
     """Data is what has no gradient and goes into a model, or meets its results outside it."""
 
-    def __init__(self, variables: Variables) -> None:
+    def __init__(self, variables: Variables, sources_of: Sources) -> None:
         self._variables = variables
+        self._sources_of = sources_of
         self._notes: Notes = {}
         self._round_is_over = False
         #: The previous round's, and whether this one goes on from its results, as a generator's
@@ -67,8 +70,23 @@ class Inputs:
         notes = self._frozen or (self._earlier if self._continues else {}) | self._notes
         self._frozen = None
         batch = named(note for note in notes.values() if self._is_data(note.tensor))
+        batch |= {name: t for name, t in self._behind(batch).items() if name not in batch}
         # Copies, since a loader may fill the same memory again.
         return {name: tensor.detach().clone() for name, tensor in batch.items()}
+
+    def _behind(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`price` for `price.log()`, but not a data set for one batch of it."""
+        tensors = list(batch.values())
+        rows, noted = (
+            {t.shape[0] for t in tensors if t.dim() and not t.is_nested},
+            set(map(id, tensors)),
+        )
+        return users_names(
+            tensor
+            for tensor in self._sources_of(tensors)
+            if self._is_data(tensor) and not (tensor.requires_grad or tensor.is_nested)
+            if id(tensor) not in noted and tensor.dim() and tensor.shape[0] in rows
+        )
 
     def _is_data(self, tensor: Tensor) -> bool:
         variable = self._variables.known(tensor)

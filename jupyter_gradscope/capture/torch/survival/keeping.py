@@ -11,22 +11,21 @@ from torch.optim import Optimizer
 
 from ...recorder import Recorder
 from ...rescue import Rescue
-from .. import internals, measure, norms, state
+from .. import internals, measure, norms, safety, state
 from ..stepping import state_of, trained_by
 from ..variables import Variables
-from . import safety
-from .inputs import Inputs
+from .inputs import Inputs, Sources
 from .journal import SMALL_BUFFER, Journal, has_room, is_plain
 
 
 class Survival:
     """A stop comes before the optimizer wherever it can. What comes earlier is journalled."""
 
-    def __init__(self, recorder: Recorder, variables: Variables) -> None:
+    def __init__(self, recorder: Recorder, variables: Variables, sources_of: Sources) -> None:
         self._recorder = recorder
         self._variables = variables
         self.journal = Journal()
-        self.inputs = Inputs(variables)
+        self.inputs = Inputs(variables, sources_of)
         self._scalers: WeakSet[Any] = WeakSet()
         #: The state, by identity, that each optimizer is known to keep within bounds.
         self._sound: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()

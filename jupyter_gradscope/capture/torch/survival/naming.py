@@ -57,6 +57,12 @@ def named(notes: Iterable[Note]) -> dict[str, Tensor]:
     return batch
 
 
+def users_names(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    """Those of them that the user has a name for."""
+    users = _held(users_variables(sys._getframe()))
+    return {name: tensor for tensor in tensors if (name := _name_in(users, tensor))}
+
+
 def tensors_by_key(thing: Any) -> Iterable[tuple[Any, Tensor]]:
     """A tensor, or those in a batch that is a tuple, list or mapping, with their keys."""
     if isinstance(thing, Tensor):

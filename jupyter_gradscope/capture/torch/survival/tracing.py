@@ -29,7 +29,7 @@ class GuardedMode(ForwardMode):
     ) -> None:
         super().__init__(recorder, values, marks)
         self._variables = variables
-        self.survival = Survival(recorder, variables)
+        self.survival = Survival(recorder, variables, values.sources_of)
         #: Whether there is a gradient that no update has used yet.
         self._gradient_waits = False
         #: Of the running call, in the order in which the user wrote them.

@@ -42,7 +42,7 @@ class Watcher:
         self._mode = mode = Taping(recorder)
         mode.listener = self
         self._variables = variables = Variables(recorder)
-        self._survival = survival = Survival(recorder, variables)
+        self._survival = survival = Survival(recorder, variables, mode.tape.sources_of)
         self._weights = weights = Weights(recorder, variables)
         self._look = look = SecondLook(recorder, mode, variables)
         self._bodies = bodies = Bodies(recorder, mode)

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from ....trace import Change, Update, Value
 from ...patches import Around, surround
 from ...recorder import Recorder
-from .. import internals, norms
+from .. import internals, norms, safety
 from ..norms import Pending
 from ..stepping import Stepping, gradient_of, state_of, trained_by
-from ..survival import Survival, safety
+from ..survival import Survival
 from .replay import LostError
 from .sampling import Sample
 from .second_look import SecondLook, run

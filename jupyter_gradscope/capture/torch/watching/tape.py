@@ -6,7 +6,7 @@ import itertools
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -182,6 +182,18 @@ class Tape:
                 self._by_storage.setdefault(key, []).append(slot)
         self._indexed = len(outside)
         return self._by_storage.get(internals.storage_key(tensor), [])
+
+    def sources_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The living tensors from which this step has computed these."""
+        found: dict[Slot, None] = {}
+        for chapter in (*list(self.earlier)[-1:], self.chapter):
+            for tensor in tensors:
+                if (slot := chapter.slots.get(id(tensor))) is not None and slot() is tensor:
+                    found[slot] = None
+            for entry in reversed(chapter.entries):
+                if any(slot in found for slot in (*entry.results, *entry.written)):
+                    found |= dict.fromkeys(slots_in([entry.args, entry.kwargs]))
+        return [source for slot in found if (source := slot()) is not None]
 
     def end_chapter(self) -> None:
         old = self.chapter

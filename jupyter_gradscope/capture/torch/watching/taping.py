@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ from ...recorder import MAX_SEGMENT_OPS, MAX_UNTRACKED_OPS, Recorder
 from .. import internals
 from ..calls import tensors_in
 from ..catalogue import Kind
-from ..stand_in import caller_of, stand_in_for
+from ..stand_in import StandIns, caller_of
 from .places import Places
 from .plans import UNKNOWN, Plan, Role, plan_of, targets_of
 from .tape import Entry, Slot, Tape
@@ -29,9 +29,6 @@ AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _SILENT, _OP = Role.SILENT, Role.OP
 _PLAIN = (Tensor,)
 _NO_KEYWORDS: dict[str, Any] = {}
-_MAX_STAND_INS = 10_000
-#: With the code that it stands in for, kept alive because its key holds that code's id.
-_StandIn = tuple[Callable[[Any, Any, Any], Any], CodeType]
 
 
 class Listener(Protocol):
@@ -62,7 +59,7 @@ class Taping(TorchFunctionMode):
         #: Where the losses of earlier gradient calls were made.
         self.loss_sites: set[object] = set()
         self._untracked_ops = self._size_when_tracked = 0
-        self._stand_ins: dict[tuple[int, int], _StandIn] = {}
+        self._stand_ins = StandIns()
 
     def __torch_function__(
         self,
@@ -92,9 +89,7 @@ class Taping(TorchFunctionMode):
                             entry, args = self._begin_special(plan, func, args, kwargs, caller)
                 except Exception as fault:
                     recorder.give_up(fault)
-            place = id(caller.f_code), caller.f_lasti
-            stand_in, _ = self._stand_ins.get(place) or self._add_stand_in(place, caller)
-            result = stand_in(func, args, kwargs)
+            result = self._stand_ins.at(caller)(func, args, kwargs)
         except BaseException as error:
             if entry is not None:
                 entry.failed = True
@@ -162,12 +157,6 @@ class Taping(TorchFunctionMode):
     def end_chapter(self) -> None:
         self.tape.end_chapter()
         self._untracked_ops = self._size_when_tracked = 0
-
-    def _add_stand_in(self, place: tuple[int, int], caller: FrameType) -> _StandIn:
-        if len(self._stand_ins) > _MAX_STAND_INS:  # code that is made anew in every step
-            self._stand_ins.clear()
-        found = self._stand_ins[place] = stand_in_for(caller), caller.f_code
-        return found
 
     def _begin(
         self,

@@ -1,4 +1,4 @@
-"""Optimizer steps that cannot make a NaN or an inf, and so need no copy of the model.
+"""Optimizer steps that cannot make a NaN or an inf, and so need no copy or probe of their state.
 
 Each of these optimizers moves a weight by at most `lr / (1 - beta)` times a running mean of the
 gradient over `eps`. Within the bounds below that stays under float32's largest number.
@@ -41,7 +41,7 @@ def _is_safe(group: dict[str, Any]) -> bool:
         return False
     for name, (low, high) in _RANGES.items():
         setting = group.get(name, low)
-        for number in setting if isinstance(setting, tuple | list) else (setting,):
-            if not (isinstance(number, int | float | Tensor) and low <= number <= high):
+        for number in setting if isinstance(setting, (tuple, list)) else (setting,):
+            if not (isinstance(number, (int, float, Tensor)) and low <= number <= high):
                 return False
     return all(p.dtype in _WIDE for p in group["params"] if p.requires_grad)
