@@ -248,6 +248,12 @@ def test_a_helper_goes_above_the_class_in_its_cell_and_is_added_once(in_torch):
     ]
 
 
+def test_two_helpers_stand_two_blank_lines_apart(in_torch):
+    _, fixed = mend(in_torch, "x = points / 4\nfinish(x / x.sqrt(), points)")
+    assert fixed.count("\n\n\ndef safe_") == 2
+    assert "\n\n\n\n" not in fixed
+
+
 def test_a_helper_does_not_take_a_name_of_the_users(in_torch):
     in_torch.run("safe_sqrt = 'mine'")
     assert "safe_sqrt_2(points)" in mend(in_torch, "finish(points.sqrt(), points)")[1]
