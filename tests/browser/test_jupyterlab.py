@@ -95,7 +95,8 @@ def test_from_nan_to_a_fixed_notebook_and_back(lab):
     button(panel, "Undo fix").click()
     expect(panel).to_contain_text("The fix was undone")
     assert lab.source(1) == MODEL
-    assert lab.value("WindVane.miss.__code__.co_names") == "('sum', 'torch', 'acos', 'mean')"
+    names = lab.value("WindVane.miss.__code__.co_names")
+    assert names == "('sum', 'clamp', 'torch', 'acos', 'mean')"
     assert lab.value(FINITE) == "True"
 
 
