@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import resource
+import statistics
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -33,9 +34,9 @@ def measure(options: Options) -> Iterator[Row]:
             yield Row(f"memory-flat-{way}", (large - small) / _MB, 20, "MB more", detail)
             yield _growth(steps, "MLP: 1,000 and 10,000 steps", early, late)
     ways = [way for way in ("check", "watch") if options.wants(f"memory-peak-{way}")]
-    plain = _apart(_peak, options, "plain") if ways else 0
+    plain = _usual_peak(options, "plain") if ways else 0
     for way in ways:
-        peak = _apart(_peak, options, way)
+        peak = _usual_peak(options, way)
         detail = f"GPT-2 small: {plain / _MB:,.0f} MB plain, {peak / _MB:,.0f} MB"
         yield Row(f"memory-peak-{way}", peak / plain, 1.2, "× plain", detail)
     if options.wants("growth-ops"):
@@ -113,6 +114,11 @@ def _long_run(options: Options, way: str) -> list[tuple[int, float]]:
 def _on_device() -> int:
     cuda = sys.modules["torch"].cuda
     return cuda.memory_allocated() if cuda.is_initialized() else 0
+
+
+def _usual_peak(options: Options, way: str) -> int:
+    """The heap's fragmentation moves a peak by several per cent from one process to the next."""
+    return statistics.median(_apart(_peak, options, way) for _ in range(3))
 
 
 def _peak(options: Options, way: str) -> int:

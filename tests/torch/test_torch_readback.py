@@ -167,6 +167,24 @@ def test_the_loss_keeps_its_numbers_after_the_model_has_used_up_the_budget(noteb
     assert best.verified and "vector_norm" in best.diff
 
 
+@pytest.mark.parametrize(("depth", "kept"), [(12, 10), (60, 5)])
+def test_a_model_far_beyond_the_budget_keeps_half_of_it(monkeypatch, depth, kept):
+    w = torch.randn(100, 100, requires_grad=True)
+    monkeypatch.setattr(recorder, "PROBE_BUDGET", int(10.5 * w.nbytes))
+    with jupyter_gradscope.check():
+        for _ in range(2):
+            h, memories = w, []
+            for _ in range(depth):
+                h = h.sin()
+                memories.append(
+                    torch.multiprocessing.reductions.StorageWeakRef(h.untyped_storage())
+                )
+            h.sum().backward()
+            del h
+        w.sum()
+        assert sum(not memory.expired() for memory in memories) == kept
+
+
 def test_a_large_gradient_is_freed_when_it_is_cleared(monkeypatch):
     monkeypatch.setattr(recorder, "PROBE_BUDGET", 0)
     w = torch.ones(100_000, requires_grad=True)

@@ -16,6 +16,8 @@ from .held import HeldTensor
 
 #: Parameters and their gradients change in every step; only small ones are worth a copy.
 _COPIED_STATE = 65_536
+#: A segment with this many budgets of tensors has outgrown it: its first ones are a sliver anyway.
+_OUTGROWN = 4
 
 
 class Holdings:
@@ -31,6 +33,8 @@ class Holdings:
         self._latest_size = 0
         #: Whether any tensor has been beyond the budget. In a small model none ever is.
         self.strained = False
+        self._refused = 0
+        self._outgrown = False
 
     def admit(self, value: Value, held: HeldTensor, tensor: Tensor) -> bool:
         """Whether the tensor is kept for as long as its segment has numbers."""
@@ -38,6 +42,7 @@ class Holdings:
         if self._recorder.reserve(size):
             return True
         self.strained = held.waiting = True
+        self._refused += size
         room = budgets.PROBE_BUDGET // 2
         if size > room or internals.in_backward():
             self._await_verdict(value, held, size)
@@ -50,6 +55,10 @@ class Holdings:
     def end_segment(self) -> None:
         """It has been examined, so its latest tensors have served."""
         self._shrink_latest(-1)
+        self._outgrown |= self._refused > _OUTGROWN * budgets.PROBE_BUDGET
+        self._refused = 0
+        if self._outgrown:  # a large model needs the memory more than the probe does
+            self._recorder.reserve(budgets.PROBE_BUDGET // 2)
 
     def clear(self) -> None:
         """What they hold stays with the values, for the last examination."""
