@@ -6,7 +6,9 @@ would for a user. Times are means over all the steps, so those with a snapshot c
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
+import platform
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -133,6 +135,7 @@ def _interleave(
 
 def _run(workload: Workload, way: str, options: Options, line: Connection) -> None:
     warnings.simplefilter("error", jupyter_gradscope.CaptureWarning)
+    _keep_freed_memory()
     module = import_module(f"{__package__}.{workload.module}")
     train = getattr(module, workload.builder.partition(".")[2])(options.device)
     clock, count, start = clock_for(options), 0, 0.0
@@ -155,6 +158,17 @@ def _run(workload: Workload, way: str, options: Options, line: Connection) -> No
         train(workload.turn * (workload.warm_up + workload.timed), after_step)
     if way in ("check", "watch") and not report.ok:
         raise RuntimeError(f"{workload.name} is meant to be healthy:\n{report}")
+
+
+def _keep_freed_memory() -> None:
+    """By chance of layout, glibc gives a process's heap back after each step or does not.
+
+    The page faults that follow cost up to a third of a CNN's step, with a guard or without.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**25)
 
 
 def guard(way: str, module: Any) -> AbstractContextManager[Any]:
