@@ -182,11 +182,14 @@ def _compare(runs: _Runs, healthy: Array, stretch: Stretch, exact: bool) -> floa
     same = _SAME_FUNCTION if exact else max(_SAME_FUNCTION, tolerance**2)
     if not _close(runs.new_wide[healthy], reference, same, same * noise / 100).all():
         raise Rejected("it changes elements that were healthy")
-    if not _close(runs.new[healthy], reference, tolerance, tolerance * noise).all():
-        raise Rejected("it loses precision in elements that were healthy")
     # Elements that are next to nothing are measured against what they are next to.
     size = scale if scale > tolerance * noise else noise
-    return _size(runs.new[healthy] - reference) / size
+    error = _size(runs.new[healthy] - reference) / size
+    precise = _close(runs.new[healthy], reference, tolerance, tolerance * noise).all()
+    # Where all are small, the floor alone would let them be wrong in their first digit.
+    if not precise or error > max(_CONFIRMED, 4 * tolerance):
+        raise Rejected("it loses precision in elements that were healthy")
+    return error
 
 
 def _check_mended(

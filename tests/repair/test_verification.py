@@ -23,6 +23,7 @@ SPELLINGS = {
 TORCH = {
     "log": "finish(points.log(), points)",
     "sqrt": "finish(points.sqrt(), points)",
+    "small": "finish(((points * 1.2e-4) ** 2).sum(-1).sqrt(), points)",
     "entropy": "finish(points * points.log(), points)",
     "norm": "finish((points**2).sum(-1).sqrt(), points)",
     "plane": "x, y = points.T\nfinish((x**2 + y**2).sqrt(), points)",
@@ -46,6 +47,7 @@ WRONG = [
     ("sqrt", "sqrt(x) -> x = maximum(x, 0.0)", "not finite|original"),
     ("sqrt", "sqrt(x) -> x = x + 1e-12", "enormous"),
     ("sqrt", "sqrt(x) -> x = x + 0.01", "changes elements that were healthy"),
+    ("small", f"{NORM} -> norm(x) + 4000.0 - 4000.0", "loses precision"),
     ("log", "log(x) -> x = x + 1e-8", "enormous"),
     ("entropy", "x * log(x) -> xlogy(x, x)", "not finite"),
     ("entropy", "x * log(x) -> -entr(x)", "not finite"),
