@@ -38,9 +38,13 @@ class Triage:
             return True
         if course is None:
             return False
-        # Most calls end here, which spares them the medians.
-        early = progress.gradient_norms(course.points[: thresholds.EARLY_CALLS])
-        if norm <= thresholds.DIVERGED_GRADIENT * min(early, default=0):
+        # Most calls end at one of these bounds, which spares them the medians.
+        early = course.points[: thresholds.EARLY_CALLS]
+        if norm <= thresholds.DIVERGED_GRADIENT * min(progress.gradient_norms(early), default=0):
+            return False
+        least = min(map(abs, filter(None, progress.losses(early))), default=0)
+        is_low = (point.loss or 0) <= thresholds.DIVERGED_LOSS * least
+        if is_low and norm <= thresholds.SPIKE * course.points[-1].gradient_norm < math.inf:
             return False
         course = replace(course, points=[*course.points, point])
         return exploding.is_spike(course) or divergence.has_grown(course)

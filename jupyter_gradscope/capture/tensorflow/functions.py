@@ -168,11 +168,11 @@ class Functions:
             self._read_only[function.name] = internals.read_only_arguments(function.graph)
             for variable in function.graph.variables:
                 stores.of(variable)
-        read_only = self._read_only[function.name]
-        found = (stores.of_handle(arg) for i, arg in enumerate(args) if i not in read_only)
-        changing = set(filter(None, found))
+        read_only, given = self._read_only[function.name], enumerate(stores.of_handles(args))
+        changing = {store for i, store in given if store and i not in read_only}
         for store in changing:
-            stores.about_to_change(store)
+            if not store.announced:
+                stores.about_to_change(store)
         return changing
 
     def _prepare(self, function: Any, args: Sequence[Tensor], taped: bool) -> _Run | None:
@@ -212,7 +212,8 @@ class Functions:
     ) -> list[Any]:
         """The values of the arguments, as they are before the call."""
         stage = self._stage
-        things = [(stores and stage.stores.of_handle(arg)) or Later(arg) for arg in args]
+        known = stage.stores.of_handles(args) if stores else [None] * len(args)
+        things = [store or Later(arg) for store, arg in zip(known, args, strict=True)]
         owed = [(thing, i in wanted) for i, thing in enumerate(things) if type(thing) is Later]
         stage.later(self._fill, owed, idle=None if in_step else [later.tensor for later, _ in owed])
         return things

@@ -444,9 +444,9 @@ def can_nest_calls() -> bool:
     return bool(count != 1)
 
 
-def read_variables(handles: list[Tensor], types: Sequence[Any]) -> list[Tensor]:
+def read_variables(handles: list[Tensor], type_numbers: list[int]) -> list[Tensor]:
     """With one op, of which no tape hears. Each tensor shares its variable's buffer."""
-    attrs = "N", len(handles), "dtypes", [dtype.as_datatype_enum for dtype in types]
+    attrs = "N", len(handles), "dtypes", type_numbers
     run = execute.quick_execute
     return list(run(b"_ReadVariablesOp", len(handles), handles, attrs, context.context()))
 

@@ -98,13 +98,20 @@ class Seen(NamedTuple):
 
         return cls(
             list(map(value, tensors)),
-            [(store, functools.partial(value, reading)) for store, reading in reads],
+            [
+                (store, functools.partial(reading.value, numbers) if reading else _nothing)
+                for store, reading in reads
+            ],
             recording,
             [
                 old and step and Move(old.value(numbers), step.number(numbers))
                 for old, step in moves
             ],
         )
+
+
+def _nothing() -> None:
+    return None
 
 
 @dataclass(slots=True, eq=False)

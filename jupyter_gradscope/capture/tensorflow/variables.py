@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -46,6 +47,8 @@ class Store:
     #: What is asked for in every step. A `Session`'s variable has no handle and no device here.
     shape: tuple[int, ...] = ()
     dtype: Any = None
+    type_name: str = ""
+    type_number: int = 0
     device: str = ""
     _handle: Tensor | None = None
 
@@ -54,6 +57,7 @@ class Store:
         variable = source()
         shape = tuple([dim or 0 for dim in variable.shape or ()])
         store = cls(source, named, shape=shape, dtype=internals.stored_dtype(variable))
+        store.type_name, store.type_number = store.dtype.name, store.dtype.as_datatype_enum
         if type(handle) is internals.EagerTensor:
             store.device, store._handle = handle.device, handle
         return store
@@ -66,20 +70,20 @@ class Store:
     def outline(self) -> Value:
         """Its content without the numbers."""
         trainable = bool(self.variable and self.variable.trainable)
-        return Value(self.shape, self.dtype.name, tracked=trainable, variable=self.variable)
+        return Value(self.shape, self.type_name, tracked=trainable, variable=self.variable)
 
 
 def read_contents(stores: Iterable[Store]) -> dict[Store, Tensor]:
     """What these hold now, with one op for each device. Those without a value are left out."""
-    groups: dict[str, dict[Store, Tensor]] = {}
+    groups = defaultdict[str, dict[Store, Tensor]](dict)
     for store in stores:
-        if (handle := store.handle) is not None:
-            groups.setdefault(store.device, {})[store] = handle
+        if store._handle is not None and store.source() is not None:
+            groups[store.device][store] = store._handle
     contents: dict[Store, Tensor] = {}
     for group in groups.values():
-        dtypes = [store.dtype for store in group]
+        types = [store.type_number for store in group]
         try:
-            tensors = internals.read_variables(list(group.values()), dtypes)
+            tensors = internals.read_variables(list(group.values()), types)
             contents.update(zip(group, tensors, strict=True))
         except tf.errors.OpError:
             for store in group if len(group) > 1 else ():
@@ -110,6 +114,9 @@ class Stores:
 
     def of_handle(self, handle: Tensor) -> Store | None:
         return self._by_handle.get(id(handle))
+
+    def of_handles(self, tensors: Iterable[Tensor]) -> list[Store | None]:
+        return list(map(self._by_handle.get, map(id, tensors)))
 
     def by_id(self, handle_id: int) -> Store | None:
         return self._by_handle.get(handle_id)

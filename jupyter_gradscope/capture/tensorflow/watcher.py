@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -259,6 +258,7 @@ class Watcher:
 
 
 def _is_spoiled(change: Change) -> bool:
-    values = change.after, change.gradient, *change.state.values()
-    was_finite = change.before is None or change.before.finite
-    return was_finite and not math.isfinite(sum(value.largest for value in values if value))
+    for value in (change.after, change.gradient, *change.state.values()):
+        if value and not value.finite:
+            return change.before is None or change.before.finite
+    return False
