@@ -171,8 +171,7 @@ class Functions:
         read_only, given = self._read_only[function.name], enumerate(stores.of_handles(args))
         changing = {store for i, store in given if store and i not in read_only}
         for store in changing:
-            if not store.announced:
-                stores.about_to_change(store)
+            stores.about_to_change(store)
         return changing
 
     def _prepare(self, function: Any, args: Sequence[Tensor], taped: bool) -> _Run | None:

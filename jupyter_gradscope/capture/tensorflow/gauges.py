@@ -38,11 +38,10 @@ class Reading(NamedTuple):
         return number if self.exact else math.sqrt(2 * number)
 
     def value(self, numbers: Sequence[float]) -> Value:
-        position, shape, dtype, exact = self
-        high = numbers[position] if exact else math.sqrt(2 * numbers[position])
-        value = Value(shape, dtype, high if exact else -high, high)
-        value.norm = abs(high)
-        return value
+        number = self.number(numbers)
+        if self.exact:
+            return Value(self.shape, self.dtype, number, number, norm=abs(number))
+        return Value.of_norm(self.shape, self.dtype, number)
 
 
 class Gauges:

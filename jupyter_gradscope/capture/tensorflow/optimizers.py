@@ -234,7 +234,7 @@ class Optimizers:
                 continue
             if gradient and step.scaled and scribe.scale:
                 gradient = scribe.meter.transformed(gradient, 1 / scribe.scale)
-            if gradient and gradient.norm is None:
+            if gradient:
                 set_norm(gradient, None)
             after = as_content(read(), store) or old
             update.changes.append(

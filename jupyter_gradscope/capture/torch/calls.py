@@ -74,7 +74,7 @@ class Call:
     def constants(self, name: str, spelling: str) -> dict[str, Any]:
         """The other arguments, by keyword or else by position, and `axis` and `keepdims`."""
         given = [*enumerate(self._args), *self._kwargs.items()]
-        attrs = {str(k): arg for k, arg in given if type(arg) is not _Slot and _is_constant(arg)}
+        attrs = {str(k): arg for k, arg in given if _is_constant(arg)}
         if name in vocabulary.REDUCTIONS or name in _NORMALISING:
             first = 2 if name == "norm" else 1
             axis = attrs.get("dim", attrs.get("axis", attrs.get(str(first))))

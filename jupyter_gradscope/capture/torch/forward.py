@@ -27,7 +27,6 @@ from .values import Values
 _SAME_NUMBERS = {"reshape", "transpose", "detach"}
 #: They update running statistics, their second and third operands, without saying so.
 _KEEPS_STATISTICS = {"batch_norm", "instance_norm"}
-_READ_GRADIENT = vocabulary.READ_GRADIENT
 
 
 @dataclass(slots=True)
@@ -96,7 +95,9 @@ class ForwardMode(TorchFunctionMode):
             return None
         try:
             with internals.unobserved():
-                if kind.name == _READ_GRADIENT and (args[0].is_leaf or args[0].retains_grad):
+                if kind.name == vocabulary.READ_GRADIENT and (
+                    args[0].is_leaf or args[0].retains_grad
+                ):
                     self._recorder.before_change("torch", args[0])  # its gradient may be zeroed
                     return None
                 return self._start(kind, function, args, kwargs, caller)
@@ -182,7 +183,7 @@ class ForwardMode(TorchFunctionMode):
 
     def _finish(self, started: Started, result: Any) -> None:
         op, kind, values = started.op, started.kind, self._values
-        if op.name in vocabulary.ESCAPES or op.name == _READ_GRADIENT:
+        if op.name in vocabulary.ESCAPES or op.name == vocabulary.READ_GRADIENT:
             if op.inputs and op.inputs[0].floating:
                 self._recorder.add_op(op)
             return

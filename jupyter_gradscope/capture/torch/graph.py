@@ -107,8 +107,6 @@ class Marks:
 
 def _leaf_at(node: Node) -> int | None:
     """The id of the leaf whose gradient this node takes."""
-    if type(node) is internals.AccumulateGrad:
-        return id(node.variable)
     # Autocast casts a weight once and then reuses the cast, which hides the weight.
     behind = node.next_functions[0][0] if type(node).__name__ == "ToCopyBackward0" else node
     return id(behind.variable) if isinstance(behind, internals.AccumulateGrad) else None

@@ -16,7 +16,7 @@ from .held import HeldTensor
 
 #: Parameters and their gradients change in every step; only small ones are worth a copy.
 _COPIED_STATE = 65_536
-#: A segment with this many budgets of tensors has outgrown it: its first ones are a sliver anyway.
+#: A segment this many budgets over has outgrown it: its first tensors are a sliver anyway.
 _OUTGROWN = 4
 
 
@@ -102,9 +102,8 @@ class Holdings:
         held = value.held
         if not isinstance(held, HeldTensor) or (tensor := held.tensor) is None:
             return None
-        count = tensor.numel()
-        worth_a_copy = not state or count <= _COPIED_STATE
-        if not (worth_a_copy and self._recorder.reserve(count * tensor.element_size())):
+        worth_a_copy = not state or tensor.numel() <= _COPIED_STATE
+        if not (worth_a_copy and self._recorder.reserve(_size_of(tensor))):
             return None
         held.waiting = False
         return held.copy()
