@@ -1,4 +1,4 @@
-"""A watch of TensorFlow code, and a stop that the model survives."""
+"""What a watch of TensorFlow code sees, and what it costs."""
 
 import gc
 
@@ -12,198 +12,20 @@ pytest.importorskip("tensorflow")
 
 import keras
 import tensorflow as tf
-import tf_keras
+from tf_loops import (
+    LOOPS,
+    SPOILED,
+    TARGETS,
+    Line,
+    assert_blames_the_root,
+    assert_same,
+    batches,
+    fit,
+    root_loss,
+    state,
+)
 
 from jupyter_gradscope.capture.tensorflow import gauges, internals, measuring, skimming
-
-BATCH, BAD_STEP = 4, 5
-FEATURES = np.random.default_rng(0).normal(size=(8 * BATCH, 3)).astype("float32")
-TARGETS = 1 + np.abs(FEATURES[:, :1])
-SPOILED = TARGETS.copy()
-SPOILED[BAD_STEP * BATCH + 1] = 0
-BAD_ROWS = slice(BAD_STEP * BATCH, (BAD_STEP + 1) * BATCH)
-
-
-def stop():
-    return jupyter_gradscope.check(stop=True)
-
-
-either_guard = pytest.mark.parametrize("guard", [watch, stop])
-
-
-def root_loss(y, predicted):
-    """A target of 0 gives a finite loss and a NaN gradient."""
-    return tf.reduce_mean(tf.sqrt(y * (1 + tf.square(predicted))))
-
-
-def network(api, **options):
-    api.utils.set_random_seed(0)
-    layers = api.layers
-    # tf_keras's dropout draws from a stream that each copy of a function starts afresh.
-    dropout = [layers.Dropout(0.2)] if api is keras else []
-    stack = [
-        layers.Dense(4, use_bias=False),
-        layers.BatchNormalization(),
-        *dropout,
-        layers.Dense(1),
-    ]
-    model = api.Sequential([api.Input((3,)), *stack])
-    model.compile(api.optimizers.Adam(0.05), root_loss, **options)
-    return model
-
-
-def fit(model, rows, targets=TARGETS, **options):
-    return model.fit(FEATURES[rows], targets[rows], BATCH, shuffle=False, verbose=0, **options)
-
-
-def state(model):
-    return [variable.numpy() for variable in (*model.variables, *model.optimizer.variables)]
-
-
-def assert_same(ours, theirs):
-    for mine, other in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(mine, other, rtol=1e-3, atol=1e-5)
-
-
-def assert_blames_the_root(report, step=BAD_STEP):
-    [cause] = [finding for finding in report.findings if finding.severity != "note"]
-    assert (cause.op, cause.phase, cause.step) == ("sqrt", "backward", step), str(report)
-    assert "tf.sqrt(y * " in cause.location.source
-    assert report.resume_step == step
-
-
-@pytest.mark.parametrize(
-    ("guard", "api", "options"),
-    [
-        (watch, keras, {}),
-        (watch, keras, {"jit_compile": True, "steps_per_execution": 4}),
-        (watch, keras, {"run_eagerly": True}),
-        (watch, tf_keras, {"steps_per_execution": 4}),
-        (stop, keras, {"steps_per_execution": 4}),
-    ],
-    ids=lambda part: getattr(part, "__name__", None) or "+".join(part) or "graph",
-)
-def test_fit_stops_at_the_last_healthy_step_and_resumes_from_there(guard, api, options):
-    heard = []
-    listener = api.callbacks.LambdaCallback(
-        on_epoch_end=lambda epoch, logs: heard.append(float(logs["loss"])),
-        on_train_end=lambda logs: heard.append("end"),
-    )
-    model, reference = network(api, **options), network(api, **options)
-    healthy = fit(reference, slice(BAD_ROWS.start))
-    with pytest.raises(GradientError) as raised, guard():
-        fit(model, slice(None), SPOILED, epochs=3, callbacks=[listener])
-
-    report = raised.value.report
-    assert_blames_the_root(report)
-    assert heard == [pytest.approx(healthy.history["loss"][0], rel=1e-4), "end"]
-    assert list(report.batch) == ["x", "y"]
-    np.testing.assert_array_equal(report.batch["x"], FEATURES[BAD_ROWS])
-    np.testing.assert_array_equal(report.batch["y"], SPOILED[BAD_ROWS])
-    assert int(model.optimizer.iterations.numpy()) == BAD_STEP
-    assert_same([model(FEATURES, training=False)], [reference(FEATURES, training=False)])
-    for each in (model, reference):
-        fit(each, slice(BAD_ROWS.start, None))
-    assert_same([model(FEATURES, training=False)], [reference(FEATURES, training=False)])
-
-
-def test_an_epoch_without_a_healthy_batch_is_not_the_best_so_far():
-    model = network(keras)
-    with pytest.raises(GradientError), watch():
-        fit(model, BAD_ROWS, SPOILED)
-    assert np.isnan(model.history.history["loss"]).all()
-
-
-class Line:
-    """A model with a buffer, trained by hand with momentum or by an optimizer."""
-
-    def __init__(self, by_hand=False, noisy=False):
-        self.weights = tf.Variable([[0.5], [-0.25], [1.0]], name="slope")
-        self.mean = tf.Variable(tf.zeros(3), trainable=False, name="mean")
-        self.optimizer = None if by_hand else keras.optimizers.SGD(0.05, momentum=0.9)
-        self.noisy = noisy
-        self.calls = 0
-
-    def step(self, x, y):
-        self.calls += 1
-        with tf.GradientTape() as tape:
-            self.mean.assign_add(0.1 * (tf.reduce_mean(x, 0) - self.mean))
-            x = x + tf.random.normal(tf.shape(x)) if self.noisy else x
-            loss = root_loss(y, (x - self.mean) @ self.weights)
-        gradient = tape.gradient(loss, self.weights)
-        if self.optimizer:
-            self.optimizer.apply_gradients([(gradient, self.weights)])
-        else:
-            self.weights.assign_sub(0.05 * gradient)
-        return loss
-
-    @property
-    def state(self):
-        variables = [self.weights, self.mean, *(self.optimizer.variables if self.optimizer else ())]
-        return [variable.numpy() for variable in variables]
-
-
-def batches(targets, count=8):
-    return tf.data.Dataset.from_tensor_slices((FEATURES, targets)).batch(BATCH).take(count)
-
-
-def in_python(wrap):
-    def train(line, data):
-        step = wrap(line.step)
-        for inputs, labels in data:
-            step(inputs, labels)
-
-    return train
-
-
-def over_a_dataset(line, data):
-    @tf.function
-    def train():
-        for x, y in data:
-            line.step(x, y)
-
-    train()
-
-
-def from_an_iterator(line, data):
-    step = tf.function(lambda iterator: line.step(*next(iterator)))
-    iterator = iter(data)
-    for _ in range(len(data)):
-        step(iterator)
-
-
-LOOPS = {
-    "eager": in_python(lambda step: step),
-    "graph": in_python(tf.function),
-    "xla": in_python(tf.function(jit_compile=True)),
-    "dataset": over_a_dataset,
-    "iterator": from_an_iterator,
-}
-
-
-@pytest.mark.parametrize(
-    ("guard", "loop", "by_hand"),
-    [
-        *((watch, loop, by_hand) for loop in LOOPS for by_hand in {False, loop != "xla"}),
-        *((stop, loop, loop in ("graph", "dataset")) for loop in LOOPS),
-    ],
-)
-def test_a_loop_of_the_users_survives(guard, loop, by_hand):
-    line, reference = Line(by_hand), Line(by_hand)
-    LOOPS["eager"](reference, batches(TARGETS, BAD_STEP))
-    with pytest.raises(GradientError) as raised, guard():
-        LOOPS[loop](line, batches(SPOILED))
-
-    report = raised.value.report
-    assert_blames_the_root(report)
-    assert report.findings[0].fixes
-    assert_same(line.state, reference.state)
-    assert line.calls <= (BAD_STEP + 1 if loop == "eager" else 2)
-    x, y = report.batch.values()
-    np.testing.assert_array_equal(x, FEATURES[BAD_ROWS])
-    np.testing.assert_array_equal(y, SPOILED[BAD_ROWS])
-    if loop in ("eager", "graph", "xla"):
-        assert list(report.batch) in (["x", "y"], ["inputs", "labels"])
 
 
 @pytest.mark.parametrize("loop", ["eager", "graph"])
@@ -242,54 +64,6 @@ def test_the_history_holds_every_step(loop, by_hand):
     assert history.update_size["slope"].values == pytest.approx(sizes, rel=1e-3)
     if by_hand:
         assert history.gradient_norm["slope"].values == pytest.approx(np.array(sizes) * 20, 1e-3)
-
-
-@either_guard
-@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
-def test_a_stop_that_is_caught_skips_the_batch_and_the_guard_stays_on(guard, wrap):
-    line, reference, stops = Line(), Line(), 0
-    step = wrap(line.step)
-    with guard():
-        for x, y in batches(SPOILED).repeat(2):
-            try:
-                step(x, y)
-                reference_step = tf.reduce_min(y) > 0
-            except GradientError:
-                stops += 1
-    for x, y in batches(SPOILED).repeat(2):
-        if tf.reduce_min(y) > 0:
-            reference.step(x, y)
-    assert reference_step and stops == 2
-    assert_same(line.state, reference.state)
-
-
-@either_guard
-@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
-@pytest.mark.parametrize("damaged", ["weights", "buffer", "gradient"])
-def test_damage_after_a_finite_gradient_is_found_and_undone(guard, wrap, damaged):
-    weights, spread = tf.Variable([1.0, 2.0]), tf.Variable(1.0, trainable=False)
-    optimizer = keras.optimizers.SGD(0.125)
-
-    @wrap
-    def step(count):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(weights)
-        gradient = tape.gradient(loss, weights)
-        ratio = count / count
-        if damaged == "buffer":
-            spread.assign(ratio)
-        if damaged == "weights":
-            weights.assign_sub(0.125 * gradient * ratio)
-        else:
-            scaled = gradient * ratio if damaged == "gradient" else gradient
-            optimizer.apply_gradients([(scaled, weights)])
-
-    with pytest.raises(GradientError) as raised, guard():
-        for count in (2.0, 1.0, 0.0, 1.0, 1.0):
-            step(tf.constant(count))
-    cause = raised.value.report.findings[0]
-    assert (cause.location.source.strip(), cause.step) == ("ratio = count / count", 2)
-    assert (weights.numpy().tolist(), spread.numpy()) == ([0.75, 1.75], 1)
 
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}], ids=["graph", "eager"])
@@ -392,22 +166,6 @@ def test_a_watch_keeps_no_more_after_many_steps_than_after_a_few(loop):
     assert counts[1] <= counts[0] + 10
 
 
-@either_guard
-def test_a_sessions_variables_are_put_back(guard):
-    v1 = tf.compat.v1
-    with tf.Graph().as_default(), v1.Session() as session:
-        with pytest.raises(GradientError) as raised, guard():
-            target, weights = v1.placeholder(tf.float32, [1], "target"), v1.Variable([1.0])
-            train = v1.train.MomentumOptimizer(0.1, 0.9).minimize(root_loss(target, weights))
-            session.run(v1.global_variables_initializer())
-            for y in (1.0, 0.0):
-                before = session.run(v1.global_variables())
-                session.run(train, {target: [y]})
-        assert_same(session.run(v1.global_variables()), before)
-    assert_blames_the_root(raised.value.report, step=1)
-    assert {name: y.numpy() for name, y in raised.value.report.batch.items()} == {"target": 0}
-
-
 @pytest.mark.parametrize("loop", ["eager", "graph"])
 def test_a_watch_reads_numbers_back_from_an_accelerator_a_few_times_a_step(loop, monkeypatch):
     reads, read = [], internals.host_array
@@ -461,24 +219,6 @@ def test_a_check_reads_back_in_batches_however_many_ops_a_step_has(wrap, monkeyp
     on_device, _ = checked(2, (1.0, 0.0))
     assert on_device.findings[0].explanation == on_host.findings[0].explanation
     assert on_device.findings[0].location == on_host.findings[0].location
-
-
-def test_a_loop_under_xla_is_undone_whole_and_a_step_beyond_its_buffer_is_said_to_be_lost():
-    weights = tf.Variable(tf.ones(2**16))
-
-    @tf.function(jit_compile=True)
-    def train():
-        for y in tf.range(60.0, -2.0, -1.0):
-            with tf.GradientTape() as tape:
-                loss = root_loss(y, weights)
-            weights.assign_sub(0.1 * tape.gradient(loss, weights))
-
-    with pytest.raises(GradientError, match="60 healthy updates") as raised, watch():
-        train()
-    cause = raised.value.report.findings[0]
-    assert (cause.kind, cause.step) == ("nonfinite", 60)
-    assert "out of a loop under XLA" in cause.explanation
-    assert (weights.numpy() == 1).all()
 
 
 @pytest.mark.parametrize("fault", ["none", "nan"])
