@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..diagnose import Diagnosis, Examiner, Kind, Mechanism, Severity
@@ -20,12 +19,16 @@ class Faults:
     def __init__(self) -> None:
         self.first: Exception | None = None
 
-    @contextmanager
-    def contained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as fault:
+    def contained(self) -> Faults:
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, fault: BaseException | None, entry: object) -> bool:
+        if isinstance(fault, Exception):
             self.first = self.first or fault
+        return isinstance(fault, Exception)
 
 
 class Analysis:
@@ -47,8 +50,11 @@ class Analysis:
     @property
     def damage(self) -> Diagnosis | None:
         """The cause of a fresh NaN or inf that matters, which may be a divergence."""
-        errors = (each for each in self.fresh if each.severity is Severity.ERROR)
-        return next((e for e in errors if e.kind is Kind.NONFINITE or e.ends_in_damage), None)
+        for each in self.fresh:
+            is_damage = each.kind is Kind.NONFINITE or each.ends_in_damage
+            if is_damage and each.severity is Severity.ERROR:
+                return each
+        return None
 
     @property
     def diverged(self) -> bool:
@@ -63,7 +69,7 @@ class Analysis:
         if new := self._examiner.examine(trace):
             trace.pin()
             self._repair(new, trace)
-        if not all(call.light for call in trace.latest.passes) and trace.has_new_course:
+        if [call for call in trace.latest.passes if not call.light] and trace.has_new_course:
             with self._faults.contained():
                 from .. import repair
 

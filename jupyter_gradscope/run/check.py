@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
 import threading
 from contextlib import ExitStack
 from types import TracebackType
@@ -17,7 +19,7 @@ from ..public_report import Report
 from ..report.build import Circumstances, fill
 from ..restore import Keeper, Ticket
 from ..restore.snapshot import Snapshot
-from ..source import STAND_IN, Span, cells, is_own
+from ..source import STAND_IN, Span, cells, is_own, is_users
 from ..source.positions import name_reloaded_files
 from ..trace import Failure, Trace
 from .analysis import Analysis, Faults
@@ -27,6 +29,8 @@ from .stops import StopLog
 
 #: The checks in progress. Only the last, the innermost, is attached to the frameworks.
 _running: list[Check] = []
+#: Such code goes on under other callers than those that began it.
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 NESTED = "Part of the code ran under a nested check, and is covered by that one's report only."
 REWIND = (
@@ -63,6 +67,9 @@ class Check:
 
     def __enter__(self) -> Report:
         self.begin()
+        frame = sys._getframe(1)
+        if is_users(frame.f_code.co_filename) and not frame.f_code.co_flags & _RESUMABLE:
+            self._recorder.sites.outermost = frame
         return self.report
 
     def __exit__(
@@ -178,12 +185,12 @@ class Check:
                 _running[-1]._attach()
 
     def _examine(self, trace: Trace) -> Halt | None:
-        if self._stopping and trace.latest.passes:
+        if self._stopping and (segment := trace.latest).passes:
+            site = None if self._recorder.lagging else segment.passes[-1].site
             with self._faults.contained():
-                step = trace.step_of(trace.latest.moment)
-                self._stops.note_gradient(step, self._recorder.lagging, self._keeper.step)
+                self._stops.note_gradient(trace.step_of(segment.moment), site, self._keeper.step)
         self._analysis.examine(trace)
-        if not (self._stopping and (cause := self._fatal())):
+        if not (self._stopping and self._analysis.fresh and (cause := self._fatal())):
             return None
         if (stop := self._stops.latest) and not stop.is_intact and not trace.latest.alarm:
             return None  # the model was not put back, so this is the same damage again

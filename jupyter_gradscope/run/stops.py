@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Sequence
 
 from ..capture.core.protocols import Rescue
 from ..diagnose import Diagnosis, Mechanism
 from ..report.stop import Point, Stop
+from ..source import Site
 from ..trace import Trace
 from .position import Position, Positions, describe
 
@@ -19,7 +18,6 @@ _RECENT_STEPS = 32
 class StopLog:
     def __init__(self) -> None:
         self.latest: Stop | None = None
-        self._thread = threading.get_ident()
         self._positions = Positions()
         #: Where the user's loop was at each step's first gradient call, and at the latest call.
         self._starts: dict[int, Position] = {}
@@ -29,15 +27,12 @@ class StopLog:
         self._firsts: dict[Diagnosis, Stop] = {}
         self._went_on = False
 
-    def note_gradient(self, step: int, is_late: bool, kept_step: int | None) -> None:
-        """`is_late` says that the user's loop may have gone beyond this step."""
+    def note_gradient(self, step: int, site: Site | None, kept_step: int | None) -> None:
+        """`site` is None where the user's loop may have gone beyond this step."""
         if self.latest and self.latest.is_intact and not self._went_on:
             self._skipped.append((self.latest.cause, self.latest.point))
             self._went_on = True
-        is_users = threading.get_ident() == self._thread
-        # Not this very frame, which would hold itself, and so the user's graph.
-        frame = sys._getframe(1) if is_users else sys._current_frames().pop(self._thread, None)
-        self._now = step, [] if is_late else self._positions.at(frame)
+        self._now = step, self._positions.at(site) if site else []
         self._starts.setdefault(*self._now)
         if len(self._starts) > 2 * _RECENT_STEPS:
             starts = self._starts.items()

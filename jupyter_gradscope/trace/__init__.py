@@ -2,13 +2,14 @@
 
 from . import probe, vocabulary
 from .dtypes import LIMITS
-from .graph import BackwardOp, Op, Phase, Use, Value, Variable
+from .graph import BackwardOp, Change, Gradient, Op, Phase, Use, Value, Variable
 from .history import Course, Point, Round
 from .ledger import Account, Ledger
+from .light import LightChanges, LightGradients
 from .parameter_history import Column, ParameterHistory
 from .ranks import Alarm, Place
 from .record import Trace
-from .segments import Change, Failure, Gradient, Moment, Pass, Segment, Update
+from .segments import Failure, Moment, Pass, Segment, Update
 from .snapshots import Reading, Snapshot, TensorKey
 from .statistics import Array, Census, Histogram, Statistics
 
@@ -26,6 +27,8 @@ __all__ = [
     "Gradient",
     "Histogram",
     "Ledger",
+    "LightChanges",
+    "LightGradients",
     "Moment",
     "Op",
     "ParameterHistory",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..source import Site
 from .dtypes import LIMITS
 from .protocols import Engine, Held
+from .statistics import Array
 
 
 class Phase(StrEnum):
@@ -156,3 +157,28 @@ class BackwardOp:
     incoming: list[Value | None]
     #: What this op contributes to the gradient of each of the forward op's inputs.
     outgoing: list[Value | None]
+
+
+class Gradient(NamedTuple):
+    target: Value
+    #: None where it was asked for and the framework had none.
+    value: Value | None
+
+
+@dataclass(slots=True, eq=False)
+class Change:
+    """What an update did to one parameter."""
+
+    variable: Variable
+    before: Value | None
+    #: As the optimizer got it: accumulated, unscaled and clipped. None if it had none.
+    gradient: Value | None
+    after: Value | None
+    #: The optimizer's state for this parameter afterwards, under the optimizer's own names.
+    state: dict[str, Value] = field(default_factory=dict)
+    #: The norm of `after - before`, which only a watch measures.
+    size: float | None = None
+    #: The index of its parameter group, in `Update.groups`.
+    group: int = 0
+    #: What was meant to be added, from a back end that does not record the update's ops.
+    intended: Array | None = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..source import Site
 from . import probe
-from .graph import Value, Variable
+from .graph import Variable
 from .segments import Moment, Pass, Segment
 from .snapshots import Snapshot, examine_loss, take_snapshot
 from .statistics import Statistics
@@ -31,11 +31,6 @@ LARGE_SNAPSHOT, LARGE_STRIDE = 2**21, 64
 QUICK_REPLAY = 0.02
 
 
-def magnitude(gradient: Value) -> float:
-    """The norm where that is known and finite, and otherwise the largest element."""
-    return gradient.norm if gradient.finite and gradient.norm is not None else gradient.largest
-
-
 class Point(NamedTuple):
     """One gradient call, with any loss scale divided out."""
 
@@ -48,10 +43,9 @@ class Point(NamedTuple):
     @classmethod
     def of(cls, moment: Moment, call: Pass) -> Point:
         scale = call.scale or 1.0
-        scalar = call.roots and all(root.size == 1 for root in call.roots)
-        loss = sum(root.high for root in call.roots) / scale if scalar else None
-        norms = [magnitude(gradient) for _, gradient in call.gradients if gradient]
-        return cls(moment, loss, math.hypot(*norms) / scale)
+        losses = [root.high for root in call.roots if root.size == 1]
+        loss = sum(losses) / scale if losses and len(losses) == len(call.roots) else None
+        return cls(moment, loss, math.hypot(*call.norms) / scale)
 
 
 class Round(NamedTuple):
@@ -168,11 +162,11 @@ class Course:
             self._replay_is_quick = time.thread_time() - start < QUICK_REPLAY
 
     def _add_sum(self) -> bool:
-        if self._update is None:
+        if self._update is None or not self.snapshots:
             return False
         (segment, batches), latest = self._update, self.snapshots[-3:]
         step = segment.moment.updates
-        if not (segment.update and any(each.moment.updates == step for each in latest)):
+        if not (segment.update and step in [each.moment.updates for each in latest]):
             return False
         if batches > 1 and step not in self.sums:
             changes = segment.update.changes

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from . import probe
-from .graph import Variable
-from .segments import Change, Moment, Segment, Update
+from .graph import Change, Variable
+from .light import LightChanges
+from .segments import Moment, Pass, Update
 
 #: A model that is built anew in every step must not fill the memory.
 MAX_PARAMETERS = 100_000
@@ -49,33 +50,43 @@ class Ledger:
         """An empty account for a parameter that no gradient call or update has met."""
         return self.accounts.get(variable) or Account()
 
-    def add(self, segment: Segment) -> None:
-        accounts = self.accounts
-        for call in segment.passes:
-            scale = call.scale or 1.0
-            for target, gradient in call.gradients:
-                if gradient and (variable := target.variable):
-                    account = accounts.get(variable) or self._open(variable)
-                    account.gradients += 1
-                    size = (gradient.norm or gradient.largest) / scale
-                    account.nonzero_gradients += size != 0
-                    if size > REVIVED * account.peak:
-                        account.faded_at = None
-                        if account.peak < size < math.inf:
-                            account.peak = size
-                    elif size < FADED * account.peak and not account.faded_at:
-                        account.faded_at = segment.moment
-                        if len(target.shape) > 1:
-                            self.first_fading = self.first_fading or segment.moment
-        if segment.update and not segment.update.skipped:
-            self._add_update(segment.update)
+    def add_call(self, moment: Moment, call: Pass, norms: list[float]) -> None:
+        """`norms` are the call's, with any loss scale divided out."""
+        accounts, faded = self.accounts, set()
+        for variable, size in zip(call.variables, norms, strict=True):
+            if variable is None:
+                continue
+            account = accounts.get(variable) or self._open(variable)
+            account.gradients += 1
+            if size:
+                account.nonzero_gradients += 1
+            if size > REVIVED * account.peak:
+                account.faded_at = None
+                if account.peak < size < math.inf:
+                    account.peak = size
+            elif size < FADED * account.peak and not account.faded_at:
+                account.faded_at = moment
+                faded.add(variable)
+        if faded and any(t.variable in faded and len(t.shape) > 1 for t, _ in call.gradients):
+            self.first_fading = self.first_fading or moment
 
-    def _add_update(self, update: Update) -> None:
-        for change in update.changes:
-            account = self.accounts.get(change.variable) or self._open(change.variable)
+    def add_update(self, update: Update) -> None:
+        changes, accounts, optimizer = update.changes, self.accounts, update.optimizer
+        if type(changes) is LightChanges:
+            rows = zip(changes.variables, changes.gradients, changes.sizes, strict=True)
+            for variable, gradient, size in rows:
+                account = accounts.get(variable) or self._open(variable)
+                account.held += 1
+                account.optimizer = optimizer
+                if gradient is not None:
+                    account.applied += 1
+                account.moved = account.moved or size != 0
+            return
+        for change in changes:
+            account = accounts.get(change.variable) or self._open(change.variable)
             account.held += 1
-            account.optimizer = update.optimizer
-            if change.gradient or not update.optimizer:
+            account.optimizer = optimizer
+            if change.gradient or not optimizer:
                 account.applied += 1
             if not account.moved:
                 moved = _has_moved(change, closely=account.held.bit_count() == 1)

@@ -69,43 +69,53 @@ class Trace:
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)
         self._retention.add(segment)
-        self.ledger.add(segment)
         self.op_count += len(segment.ops)
         self.pass_count += len(segment.passes)
         if ops := segment.ops:
             self.frameworks |= {ops[0].engine.framework, ops[-1].engine.framework}
-        if segment.update and self.first_weight is None:
-            weights = (change.before for change in segment.update.changes)
-            self.first_weight = max((w.largest for w in weights if w), default=None)
-        has_snapshot = bool(segment.update) and self._end_step(segment)
-        self.parameters.add(segment, closely=has_snapshot)
+        if segment.update:
+            self._end_step(segment, segment.update)
         for call in segment.passes:
-            self.fed |= {t.variable for t, gradient in call.gradients if gradient and t.variable}
-            self._part_with_another_model(call)
-            if len(call.ops) > MAX_TENSORS:
-                self.blind_spots[
-                    f"A gradient call had more than {MAX_TENSORS:,} ops. All were checked for NaN "
-                    "and inf, but only evenly spaced ones have statistics."
-                ] = None
-            if call.site not in self.courses and len(self.courses) < MAX_COURSES:
-                self.courses[call.site] = Course(call.site)
-            if course := self.courses.get(call.site):
-                course.add(segment, call)
-            else:
-                self.blind_spots[
-                    f"Gradients were computed at more than {MAX_COURSES} places; the later ones "
-                    "were checked for NaN and inf but have no history."
-                ] = None
+            self._add_call(segment, call)
 
-    def _end_step(self, segment: Segment) -> bool:
-        """Returns whether the step has a snapshot."""
-        update = segment.update
-        if update and update.optimizer:
+    def _add_call(self, segment: Segment, call: Pass) -> None:
+        variables, norms = call.variables, call.norms
+        if scale := call.scale:
+            norms = [norm / scale for norm in norms]
+        self.ledger.add_call(segment.moment, call, norms)
+        self.parameters.gradient_norms.add(segment.moment, variables, norms)
+        self.fed.update(filter(None, variables))
+        self._part_with_another_model(call)
+        if len(call.ops) > MAX_TENSORS:
+            self.blind_spots[
+                f"A gradient call had more than {MAX_TENSORS:,} ops. All were checked for NaN "
+                "and inf, but only evenly spaced ones have statistics."
+            ] = None
+        if call.site not in self.courses and len(self.courses) < MAX_COURSES:
+            self.courses[call.site] = Course(call.site)
+        if course := self.courses.get(call.site):
+            course.add(segment, call)
+        else:
+            self.blind_spots[
+                f"Gradients were computed at more than {MAX_COURSES} places; the later ones "
+                "were checked for NaN and inf but have no history."
+            ] = None
+
+    def _end_step(self, segment: Segment, update: Update) -> None:
+        if self.first_weight is None:
+            weights = (change.before for change in update.changes)
+            self.first_weight = max((w.largest for w in weights if w), default=None)
+        if update.optimizer:
             # Not `source`, which reads the notebook's cells: this runs in every step.
-            key = update.optimizer, update.built_at if update.built_at.span else update.site
+            key = update.optimizer, update.built_at if update.built_at.stack else update.site
             if key in self.optimizers or len(self.optimizers) < MAX_COURSES:
                 self.optimizers.setdefault(key, [update.settings] * 2)[1] = update.settings
-        return any([course.end_step(segment) for course in self.courses.values()])  # noqa: C419
+        if not update.skipped:
+            self.ledger.add_update(update)
+        self.parameters.add_update(segment.moment, update)
+        for course in self.courses.values():
+            if course.end_step(segment):  # which has a snapshot
+                self.parameters.work_out_sizes(segment)
 
     def _part_with_another_model(self, call: Pass) -> None:
         """A loop that trains one model after another has a history for each."""
@@ -113,10 +123,8 @@ class Trace:
         if not course or course.count < 2 or len(self.courses) >= MAX_COURSES:
             return
         last = course.recent[-1].call
-        pairs = zip(call.gradients, last.gradients, strict=False)
-        for (target, _), (same, _) in pairs:
-            if target.variable and target.variable is same.variable:
-                return  # as in nearly every step, which need not pay for the sets
+        if not set(filter(None, call.variables)).isdisjoint(last.variables):
+            return  # as in nearly every step, which need not pay for a light call's values
         now, earlier = call.parameters, last.parameters
         if now and earlier and now.isdisjoint(earlier):
             course.finish()
@@ -131,6 +139,7 @@ class Trace:
                 segment.passes[segment.passes.index(light)] = full
                 course.recent[-1] = Round(segment, full, point)
                 self.op_count += len(ops)
+                self._retention.add(segment)
 
     def pin(self) -> None:
         """Keep full statistics of the steps around this one."""

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from .graph import Value
 from .history import Course
+from .light import LightChanges
 from .segments import Segment
 
 #: Segments that keep their edges: a GAN's generator is differentiated some updates after it ran.
@@ -26,10 +27,11 @@ class Retention:
         self._with_numbers: list[Segment] = []
 
     def add(self, segment: Segment) -> None:
-        self._with_numbers.append(segment)
+        if not _is_light(segment) and segment not in self._with_numbers:
+            self._with_numbers.append(segment)
 
     def age(self, recent: deque[Segment], courses: Collection[Course]) -> None:
-        needed = _needing_numbers(recent, courses)
+        needed = _needing_numbers(recent, courses) if self._with_numbers else ()
         for segment in self._with_numbers[:]:
             if segment not in needed:
                 self._with_numbers.remove(segment)
@@ -43,12 +45,21 @@ class Retention:
         if len(recent) >= SEGMENTS_WITH_EDGES:
             leaving = _least_needed(recent)
             recent.remove(leaving)
-            if leaving not in needed:
+            if leaving.ops and leaving not in needed:
                 _drop_edges(leaving)
 
     def release(self) -> None:
         while self._with_numbers:
             _drop_numbers(self._with_numbers.pop())
+
+
+def _is_light(segment: Segment) -> bool:
+    """Whether it has only norms, and so nothing to forget."""
+    for call in segment.passes:
+        if not call.light:
+            return False
+    update = segment.update
+    return not segment.ops and (update is None or type(update.changes) is LightChanges)
 
 
 def _needing_numbers(recent: deque[Segment], courses: Collection[Course]) -> set[Segment]:
@@ -61,8 +72,8 @@ def _needing_numbers(recent: deque[Segment], courses: Collection[Course]) -> set
 
 def _least_needed(recent: deque[Segment]) -> Segment:
     """The pieces of a long evaluation go first, so that they do not push out the last step."""
-    for segment in list(recent)[:-2]:
-        if not (segment.passes or segment.update):
+    for segment in recent:
+        if not (segment.passes or segment.update or segment in (recent[-2], recent[-1])):
             return segment
     return recent[0]
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..source import NOWHERE, Site
 from ..source.constructors import built_at
-from .graph import BackwardOp, Op, Value, Variable
+from .graph import BackwardOp, Change, Gradient, Op, Value, Variable
+from .light import LightGradients
 from .ranks import Alarm
-from .statistics import Array
 
 
 class Moment(NamedTuple):
@@ -20,12 +21,6 @@ class Moment(NamedTuple):
     updates: int
     #: Finished gradient calls that freed their graph.
     rounds: int
-
-
-class Gradient(NamedTuple):
-    target: Value
-    #: None where it was asked for and the framework had none.
-    value: Value | None
 
 
 @dataclass(slots=True, eq=False)
@@ -38,7 +33,7 @@ class Pass:
     #: In the order in which they ran.
     ops: list[BackwardOp] = field(default_factory=list)
     #: This call's result for each parameter or input; not the sum over earlier calls.
-    gradients: list[Gradient] = field(default_factory=list)
+    gradients: Sequence[Gradient] = ()
     #: The factor by which a loss scaler multiplied the roots, and so every gradient.
     scale: float | None = None
     #: False where the graph is kept for more: a gradient penalty, `retain_graph`.
@@ -50,12 +45,29 @@ class Pass:
     #: Which replica made it, where one process runs several.
     replica: int | None = None
     #: The gradients that were not finite once they had been summed over the ranks.
-    reduced: list[Gradient] = field(default_factory=list)
+    reduced: Sequence[Gradient] = ()
 
     @property
     def finite(self) -> bool:
         """Whether every gradient that it returned is."""
+        if type(self.gradients) is LightGradients:
+            return math.isfinite(sum(self.norms))
         return all(gradient.finite for _, gradient in self.gradients if gradient)
+
+    @property
+    def norms(self) -> list[float]:
+        """Of those gradients; the largest element of one whose norm is unknown or not finite."""
+        if type(self.gradients) is LightGradients:
+            return self.gradients.norms
+        values = (gradient for _, gradient in self.gradients if gradient)
+        return [g.norm if g.finite and g.norm is not None else g.largest for g in values]
+
+    @property
+    def variables(self) -> list[Variable | None]:
+        """One for each of `norms`."""
+        if type(self.gradients) is LightGradients:
+            return self.gradients.variables
+        return [target.variable for target, gradient in self.gradients if gradient]
 
     @property
     def parameters(self) -> set[Variable]:
@@ -63,30 +75,11 @@ class Pass:
 
 
 @dataclass(slots=True, eq=False)
-class Change:
-    """What an update did to one parameter."""
-
-    variable: Variable
-    before: Value | None
-    #: As the optimizer got it: accumulated, unscaled and clipped. None if it had none.
-    gradient: Value | None
-    after: Value | None
-    #: The optimizer's state for this parameter afterwards, under the optimizer's own names.
-    state: dict[str, Value] = field(default_factory=dict)
-    #: The norm of `after - before`, which only a watch measures.
-    size: float | None = None
-    #: The index of its parameter group, in `Update.groups`.
-    group: int = 0
-    #: What was meant to be added, from a back end that does not record the update's ops.
-    intended: Array | None = None
-
-
-@dataclass(slots=True, eq=False)
 class Update:
     """An optimizer's step, or a run of hand-written writes to parameters."""
 
     site: Site
-    changes: list[Change] = field(default_factory=list)
+    changes: Sequence[Change] = ()
     #: The class name, such as `Adam`; None for a hand-written update.
     optimizer: str | None = None
     #: Where the optimizer was built, if that was seen.

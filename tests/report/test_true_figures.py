@@ -85,7 +85,7 @@ def test_a_long_run_is_covered_evenly_with_its_extremes():
         gradient = Gradient(Value((), "float32"), Value.of_norm((), "float32", norm))
         call = Pass(NOWHERE, [Value.of_number(loss)], gradients=[gradient], light=True)
         course.add(Segment(Moment(step, step)), call)
-        column.add(Moment(step, step), norm)
+        column.extend([Moment(step, step)], [norm])
     steps = [point.moment.updates for point in course.points]
     assert len(steps) <= MAX_POINTS and {0, 700, 4_000, 9_001, 12_345, 19_999} <= set(steps)
     for kept in (steps, [moment.updates for moment in column.moments]):

@@ -71,7 +71,7 @@ def test_the_history_holds_each_steps_numbers():
 def test_a_long_history_is_bounded_and_keeps_its_peaks():
     column = Column()
     for step in range(10_000):
-        column.add(Moment(step, step), 1e6 if step == 1_234 else 1.0)
+        column.extend([Moment(step, step)], [1e6 if step == 1_234 else 1.0])
     steps = [moment.updates for moment in column.moments]
     assert len(steps) == len(column.numbers) <= parameter_history.MAX_ENTRIES
     assert steps == sorted(set(steps)) and steps[0] == 0

@@ -12,6 +12,7 @@ from ...source.scopes import attributes_of, frames_from, locals_of
 from ...trace import Moment, Segment, Trace
 
 _OPTIMIZER = re.compile(r".*Optimizer(V\d)?|GradientTransformation")
+_ALL = slice(None)
 
 
 class StepClock:
@@ -22,12 +23,14 @@ class StepClock:
 
     def __init__(self, trace: Trace, wanted: slice | None) -> None:
         self._trace = trace
-        self._wanted = wanted or slice(None)
+        self._wanted = wanted or _ALL
         #: Whether a gradient has been computed that no update has applied yet.
         self.gradient_waiting = False
 
     @property
     def is_wanted(self) -> bool:
+        if self._wanted is _ALL:
+            return True
         updates, rounds = self._trace.now
         return self._wants(updates) or (not updates and self._wants(rounds))
 
@@ -37,7 +40,7 @@ class StepClock:
             trace.expects_update = _has_optimizer(sys._getframe())
         self.gradient_waiting = True
         if final:
-            trace.now = trace.now._replace(rounds=trace.now.rounds + 1)
+            trace.now = Moment(trace.now.updates, trace.now.rounds + 1)
 
     def note_update(self, segment: Segment) -> bool:
         """Returns whether the update belongs to a wanted step.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from ...source import Sites
 from ...trace import Alarm, Change, Failure, Op, Pass, Place, Segment, Trace, Update
@@ -27,10 +28,17 @@ MAX_UNTRACKED_OPS = 10_000
 #: A run of gradient calls that keep their graph, such as the rows of a Jacobian, is split too.
 MAX_SEGMENT_PASSES = 32
 
-#: It grows in a forked worker. Every hook asks, and asking for the process id is a system call.
-_forks: list[None] = []
+#: Those of this process. Their references have no callback, in which a Ctrl-C could be lost.
+_recorders: list[weakref.ref[Recorder]] = []
+
+
+def _close_in_worker() -> None:
+    for recorder in filter(None, [reference() for reference in _recorders]):
+        recorder._close()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+    os.register_at_fork(after_in_child=_close_in_worker)
 
 
 class _Guard:
@@ -100,20 +108,16 @@ class Recorder:
         self._triage = triage
         #: Counts segments, for back ends that keep something for the length of one.
         self.segment_number = -1
-        self._open = True
+        #: False after the check or a fault of ours, in a forked worker, and while we examine.
+        self.live = self._open = True
         self._examining = self._paused = False
         self._is_deputy: Callable[[], bool] = lambda: False
         self._on_failure: list[Callable[[], None]] = []
         self._on_release: list[Callable[[], None]] = []
         self._reserved = self._untracked_run = 0
-        self._forks = len(_forks)
+        _recorders[:] = [*(each for each in _recorders if each()), weakref.ref(self)]
         self._thread = threading.get_ident()
         self._begin_segment()
-
-    @property
-    def live(self) -> bool:
-        """False after the check or a fault of ours, in a forked worker, and while we examine."""
-        return self._open and not (self._examining or self._paused) and self._forks == len(_forks)
 
     @property
     def in_users_thread(self) -> bool:
@@ -122,6 +126,9 @@ class Recorder:
     @property
     def snapshot_due(self) -> bool:
         """Whether tensors beyond the budget are worth an exact norm in this segment."""
+        if self._snapshot_due is None:
+            courses = self.trace.courses.values()
+            self._snapshot_due = not courses or any(course.snapshot_due for course in courses)
         return self._snapshot_due
 
     @property
@@ -134,9 +141,15 @@ class Recorder:
         """Whether a stop is waiting to be raised."""
         return self.stops.pending is not None or self.stops.held is not None
 
-    def pause(self) -> Override:
+    @contextmanager
+    def pause(self) -> Iterator[None]:
         """Record nothing meanwhile, as in the capture of a CUDA graph."""
-        return Override(self, _paused=True)
+        before, self._paused, self.live = self._paused, True, False
+        try:
+            yield
+        finally:
+            self._paused = before
+            self.live = self._open and not (self._examining or self._paused)
 
     def lag(self, lagging: bool = True) -> Override:
         """Hand over steps meanwhile that the variables have already gone beyond."""
@@ -182,11 +195,11 @@ class Recorder:
                 written.append(value)
         self._untracked_run = 0 if tracked else self._untracked_run + 1
         if written and (self.clock.gradient_waiting or segment.update):
-            segment.update = segment.update or Update(op.site)
+            segment.update = segment.update or Update(op.site, self._writes)
             for after in written:
                 assert after.variable is not None
                 before = next((v for v in op.inputs if v.variable is after.variable), None)
-                segment.update.changes.append(Change(after.variable, before, None, after))
+                self._writes.append(Change(after.variable, before, None, after))
         elif (segment.update and tracked) or self._untracked_run > MAX_UNTRACKED_OPS:
             self._end_segment()
         elif len(segment.ops) >= MAX_SEGMENT_OPS:
@@ -230,7 +243,8 @@ class Recorder:
         if not self.stopped:
             for course in self.trace.courses.values():
                 self._untraced(course.finish)
-            self.device_lost, self._open, self.tracing = True, False, False
+            self.device_lost = True
+            self._close()
 
     def add_alarm(self, alarm: Alarm) -> None:
         """Record that another rank stops at the gradient call or update that has just ended."""
@@ -256,7 +270,7 @@ class Recorder:
     def give_up(self, fault: Exception) -> None:
         """Stop recording after a fault of ours; the user's code runs on."""
         self.fault = self.fault or fault
-        self._open = self.tracing = False
+        self._close()
 
     def add_unfinished(self) -> None:
         """An exception has ended the checked code, and the hooks are still there."""
@@ -268,14 +282,18 @@ class Recorder:
         if self._open:
             self._segment.failure = failure
             self._end_segment()
-        self._open = self.tracing = False
+        self._close()
         self.stops.release()
 
     def release(self) -> None:
         """Let go of the user's objects, without waiting for a collection."""
         self.trace.release()
+        self.sites.release()
         while self._on_release:
             self._on_release.pop()()
+
+    def _close(self) -> None:
+        self.live = self._open = self.tracing = False
 
     def _end_segment(self) -> None:
         segment = self._segment
@@ -297,19 +315,20 @@ class Recorder:
 
     def _untraced(self, action: Callable[[], None]) -> None:
         before = self.tracing, self._examining
-        self.tracing, self._examining = False, True
+        self.live, self.tracing, self._examining = False, False, True
         try:
             action()
         except Exception as fault:
             self.give_up(fault)
         finally:
             self.tracing, self._examining = before[0] and self._open, before[1]
+            self.live = self._open and not (self._examining or self._paused)
 
     def _begin_segment(self) -> None:
-        trace = self.trace
-        self._segment = Segment(trace.now)
+        self._segment = Segment(self.trace.now, [], [])
+        #: The changes of its update, if that is written by hand.
+        self._writes: list[Change] = []
         self.segment_number += 1
         self._reserved = self._untracked_run = 0
-        courses = trace.courses.values()
-        self._snapshot_due = not courses or any(course.snapshot_due for course in courses)
+        self._snapshot_due: bool | None = None
         self.tracing = self._open and self.clock.is_wanted

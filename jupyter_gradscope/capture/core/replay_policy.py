@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...trace import Course, Pass, Trace, Value
-from ...trace.history import magnitude
 
 #: Whether a light call's numbers look wrong.
 Triage = Callable[[Trace, Pass], bool]
@@ -95,17 +94,13 @@ def calls_agree(light: Pass, full: Pass) -> bool:
         return False
     if not all(root.finite for root in full.roots):
         return True
-    seen, again = _norms(light), _norms(full)
+    seen, again = light.norms, full.norms
     if any(map(math.isnan, seen)):
         return not all(map(math.isfinite, again))
     if any(map(math.isinf, seen)):
         return not all(norm < _HUGE for norm in again)
     largest = max(seen, default=0), max(again, default=0)
     return _is_close(*largest) and not any(map(math.isnan, again))
-
-
-def _norms(call: Pass) -> list[float]:
-    return [magnitude(gradient) for _, gradient in call.gradients if gradient]
 
 
 def _is_close(one: float, other: float, floor: float = 0) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from types import FrameType
 from typing import Any
@@ -42,7 +42,6 @@ in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 _dispatch_modes = _C._len_torch_dispatch_stack
 no_overrides: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 no_autocast: Callable[[], AbstractContextManager[object]] = _C._DisableAutocast
-_HAS_MPS = torch.backends.mps.is_built()
 #: Where `torch.func` is written.
 TRANSFORMS_FOLDER = os.path.dirname(torch._functorch.__file__)
 _CAST_NODE = _C._functions.ToCopyBackward0
@@ -56,6 +55,7 @@ _NEED_COMPILER = ("torch._higher_order_ops", "torch.export", "torch.nn.attention
 _MODULE_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global_{name}") for name in _MODULE_HOOKS]
 _own_hooks = operator.itemgetter(*(f"_{name}" for name in _MODULE_HOOKS))
+_WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -88,9 +88,10 @@ def is_cast(node: Node) -> bool:
 
 def caller_of(frame: FrameType) -> FrameType:
     """The frame that made the call which a function mode, called by `frame`, is handling."""
-    if frame.f_code is _HANDLE_OVERRIDE and frame.f_back and frame.f_back.f_back:
+    if (code := frame.f_code) is _HANDLE_OVERRIDE and frame.f_back and frame.f_back.f_back:
         frame = frame.f_back.f_back
-    return (frame.f_back or frame) if frame.f_code is _REFLECTED_OPERATOR else frame
+        code = frame.f_code
+    return (frame.f_back or frame) if code is _REFLECTED_OPERATOR else frame
 
 
 def other_tracer() -> str:
@@ -122,10 +123,13 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def norms(tensors: list[Tensor]) -> list[Tensor]:
+def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Of dense tensors; in a few kernels where they are of one dtype and on one accelerator."""
-    half = tensors[0].dtype in (torch.float16, torch.bfloat16)
-    return list(torch._foreach_norm(tensors, dtype=torch.float32 if half else None))
+    return torch._foreach_norm(tensors, dtype=_WIDENED.get(tensors[0].dtype))  # type: ignore[return-value]
+
+
+def row_norms(matrix: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrix, 2, 1, dtype=_WIDENED.get(matrix.dtype))  # type: ignore[no-any-return]
 
 
 def by_device_and_dtype(tensors: list[Tensor]) -> list[tuple[list[Tensor], list[int]]]:
@@ -155,9 +159,13 @@ def is_same_view(one: Tensor, other: Tensor) -> bool:
     return shared and one.dtype is other.dtype and one.is_set_to(other)
 
 
-def is_autocast_on() -> bool:
-    return bool(_C._is_any_autocast_enabled() or (_HAS_MPS and torch.is_autocast_enabled("mps")))
+def _is_autocast_on_with_mps() -> bool:
+    return bool(_C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps"))
 
+
+is_autocast_on: Callable[[], bool] = (
+    _is_autocast_on_with_mps if torch.backends.mps.is_built() else _C._is_any_autocast_enabled
+)
 
 #: A module's own, without a call of a method that the user may have overridden.
 parameters_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
@@ -191,6 +199,11 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
     return not (changed or any(_own_hooks(own)) or any(_GLOBAL_HOOKS))
 
 
+def hooks_on(modules: Sequence[torch.nn.Module]) -> list[dict[int, Any]]:
+    """The dictionaries, which last, that get the hooks for their calls."""
+    return [*_GLOBAL_HOOKS, *(hooks for module in modules for hooks in _own_hooks(vars(module)))]
+
+
 def without_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return {**vars(module), "_parameters": None}
 
@@ -202,9 +215,8 @@ def module_like(kind: type, attributes: dict[str, Any], parameters: dict[str, An
     return module
 
 
-def is_stepped_in_backward(leaf: Tensor) -> bool:
-    """Whether it has the hook in which an optimizer may use its gradient up."""
-    return bool(leaf._post_accumulate_grad_hooks)
+#: A leaf's hooks in which an optimizer may use its gradient up.
+hooks_after_grad: Callable[[Tensor], object] = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 def scale_of(scaler: Any) -> Tensor:
@@ -386,8 +398,9 @@ def has_mode(mode: TorchFunctionMode) -> bool:
     return bool(count) and (_C._get_function_stack_at(count - 1) is mode or mode in _modes())
 
 
-def is_innermost(mode: TorchFunctionMode) -> bool:
-    return _C._get_function_stack_at(_C._len_torch_function_stack() - 1) is mode
+#: For code that leaves the stack of modes as it is: take the innermost off, and put it back.
+pop_innermost_mode: Callable[[], TorchFunctionMode] = _C._pop_torch_function_stack
+push_innermost_mode: Callable[[TorchFunctionMode], None] = _C._push_on_torch_function_stack
 
 
 def _modes() -> list[TorchFunctionMode]:

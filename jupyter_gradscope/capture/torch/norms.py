@@ -3,44 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from . import internals, measure
 
-
-class Part(NamedTuple):
-    positions: Sequence[int]
-    numbers: Tensor
+#: Scalars and vectors on one device, and how many numbers they hold together.
+Part = tuple[Sequence[Tensor], int]
+_FLOATING = {d for d in measure.DTYPE_NAMES if d.is_floating_point or d.is_complex}
 
 
 class Pending:
     """Numbers that are still on their devices. `read` fills in `numbers`."""
 
-    __slots__ = ("numbers", "parts")
+    __slots__ = ("numbers", "parts", "positions")
 
-    def __init__(self, count: int, parts: list[Part]) -> None:
-        self.numbers = [0.0] * count
+    def __init__(self, parts: list[Part], positions: Sequence[int] = ()) -> None:
+        self.numbers: list[float] = []
         self.parts = parts
+        #: Where each of the parts' numbers belongs, unless they are in order.
+        self.positions = positions
 
 
 def norms_of(tensors: Sequence[Tensor]) -> Pending:
     """Of floating tensors. A norm is NaN if an element is, and inf also where squares overflow."""
-    parts: list[Part] = []
-    if not tensors:
-        return Pending(0, parts)
     dense = [
         t
         if type(t) is Tensor and not t.requires_grad and t.layout is torch.strided
         else measure.stored(internals.shard_of(t).detach())
         for t in tensors
     ]
+    parts: list[Part] = []
+    order: list[int] = []
     with internals.no_autocast():
         for group, positions in internals.by_device_and_dtype(dense):
-            parts.append(Part(positions, torch.stack(internals.norms(group))))
-    return Pending(len(tensors), parts)
+            parts.append((internals.norms(group), len(group)))
+            order += positions
+    return Pending(parts, order if len(parts) > 1 else ())
 
 
 def norm_of(tensor: Tensor) -> Tensor:
@@ -51,23 +52,23 @@ def norm_of(tensor: Tensor) -> Tensor:
 
 def numbers_of(tensors: Sequence[Tensor]) -> Pending:
     """Of real tensors with one element each."""
-    parts = [Part((n,), tensor.detach().view(1)) for n, tensor in enumerate(tensors)]
-    return Pending(len(tensors), parts)
+    return Pending([([t.detach().view(1) if t.dim() else t.detach()], 1) for t in tensors])
 
 
 def read(*pending: Pending) -> None:
-    by_device: dict[torch.device, list[tuple[Pending, Part]]] = {}
+    by_device: dict[torch.device, list[Tensor]] = {}
+    asked = []
     for each in pending:
-        for part in each.parts:
-            by_device.setdefault(part.numbers.device, []).append((each, part))
+        for tensors, count in each.parts:
+            by_device.setdefault(device := tensors[0].device, []).extend(tensors)
+            asked.append((each, device, count))
         each.parts = []
-    for parts in by_device.values():
-        vectors = [part.numbers for _, part in parts]
-        with internals.no_autocast():
-            numbers = iter((torch.cat(vectors) if vectors[1:] else vectors[0]).tolist())
-        for each, part in parts:
-            for position, number in zip(part.positions, numbers, strict=False):
-                each.numbers[position] = number
+    with internals.no_autocast():
+        arrived = {on: iter(torch.hstack(joined).tolist()) for on, joined in by_device.items()}
+    for each, device, count in asked:
+        each.numbers += islice(arrived[device], count)
+        if each.positions and len(each.numbers) == len(each.positions):
+            each.numbers = [n for _, n in sorted(zip(each.positions, each.numbers, strict=True))]
 
 
 def read_norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -77,6 +78,8 @@ def read_norms(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def is_measurable(tensor: Tensor) -> bool:
+    if measure.is_ordinary(tensor):
+        return tensor.dtype in _FLOATING
     tensor = internals.shard_of(tensor)
     floating = tensor.is_floating_point() or tensor.is_complex()
     return floating and not (torch.nn.parameter.is_lazy(tensor) or measure.why_unreadable(tensor))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 _SETTINGS = "lr", "eps", "momentum", "weight_decay", "beta1", "beta2"
+_GRADIENT = operator.attrgetter("grad")
 
 
 class KerasOptimizer:
@@ -37,11 +39,11 @@ def settings_of(group: dict[str, Any]) -> dict[str, float]:
     return {name: float(x) for name, x in given if x is not None and hasattr(x, "__float__")}
 
 
-def gradient_of(optimizer: Optimizer, parameter: Tensor) -> Tensor | None:
-    """As the step has applied it."""
+def gradients_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor | None]:
+    """As the step has applied them."""
     if isinstance(optimizer, KerasOptimizer):
-        return optimizer.gradients.get(parameter)
-    return parameter.grad
+        return [*map(optimizer.gradients.get, parameters)]
+    return [*map(_GRADIENT, parameters)]
 
 
 def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:

@@ -270,14 +270,14 @@ class Replay:
             if not all(gradient.finite for gradient in backward.outgoing if gradient):
                 for position, gradient in self._inside_rule(node, got).items():
                     backward.outgoing[position] = gradient
-        found = []
+        found, gradients = [], []
         for target, slot in zip(targets, marker.outputs, strict=True):
             total = sums.pop(target)
             array = total.array if total else np.zeros(slot.aval.shape, slot.aval.dtype)
             found.append(Cell(array, values.measure(self.recorder, array, norm=True)))
             if target.value.tracked:
-                call.gradients.append(Gradient(target.value, found[-1].value if total else None))
-        self._passes[marker] = call
+                gradients.append(Gradient(target.value, found[-1].value if total else None))
+        call.gradients, self._passes[marker] = gradients, call
         return found
 
     def _target(self, cell: Cell, variable: Variable) -> Cell:

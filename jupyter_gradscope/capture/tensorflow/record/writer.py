@@ -170,8 +170,8 @@ class Writer:
             self.op(kernel.name, origin, inputs, [after], function=function)
             after.variable = variable
             if withheld:
-                self.withheld_writes = self.withheld_writes or Update(origin.site)
-                self.withheld_writes.changes.append(Change(withheld, inputs[0], None, after))
+                update = self.withheld_writes = self.withheld_writes or Update(origin.site)
+                update.changes = [*update.changes, Change(withheld, inputs[0], None, after)]
             elif variable and not after.finite and inputs[0] and inputs[0].finite:
                 self.rollback.suspect = True
             store.content, store.written_in = after, self.recorder.segment_number

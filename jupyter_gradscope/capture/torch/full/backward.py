@@ -42,6 +42,7 @@ class Backward:
         self._marks = marks
         #: The running call. A reentrant checkpoint starts another inside it, which joins it.
         self._call: Pass | None = None
+        self._results: list[Gradient] = []
         self._ops: dict[Op, BackwardOp] = {}
         #: Small gradients, whose norms are taken together as the call ends.
         self._copied: list[tuple[Value, Tensor]] = []
@@ -71,6 +72,7 @@ class Backward:
             site = recorder.sites.of(sys._getframe())
             scaler = self._hooks.scaler
             self._call = Pass(site, scale=scaler and scaler.get_scale(), final=not keep_graph)
+            self._call.gradients = self._results = []
             hooks.callback(self._forget)
             recorder.sites.waiting = threading.get_ident(), sys._getframe(2)
             if recorder.tracing:
@@ -102,10 +104,11 @@ class Backward:
                 handles.append(node.register_hook(hook))
         for edge in edges:
             if isinstance(edge, Tensor):  # a loss that is itself a leaf
-                self._call.gradients.append(Gradient(self._values.read(edge), Value.of_number(1)))
+                self._results.append(Gradient(self._values.read(edge), Value.of_number(1)))
 
     def _forget(self) -> None:
         self._call = self._recorder.sites.waiting = None
+        self._results = []
         self._ops.clear()
 
     def _end(self, args: Args, result: Gradients | None) -> None:
@@ -121,7 +124,7 @@ class Backward:
         """What ran, and what was asked for, may explain the exception."""
         if self._recorder.tracing:
             targets = (target for target in args[4] if isinstance(target, Tensor))
-            call.gradients += (Gradient(self._values.read(target), None) for target in targets)
+            self._results += (Gradient(self._values.read(target), None) for target in targets)
         self._probe_norms()
         self._recorder.add_pass(call)
 
@@ -149,7 +152,7 @@ class Backward:
                 alias = internals.unwrap(gradient).detach() if alias is None else alias
                 measure.probe_norms([(value, alias)])
                 self._values.budget.preserve(value, state=True)
-        self._call.gradients.append(Gradient(self._values.read(target), value))
+        self._results.append(Gradient(self._values.read(target), value))
 
     def _gradient(self, tensor: Tensor | None, same_as: Value | None = None) -> Value | None:
         if tensor is None:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ....trace import Change, Update, Value
 from ..identity import ByIdentity
-from ..optimizers import gradient_of, group_numbers, state_of, trained_by
+from ..optimizers import gradients_of, group_numbers, state_of, trained_by
 from ..rollback import safe_steps
 from ..variables import Variables
 from .values import Values
@@ -31,19 +31,21 @@ class Updates:
     def add_changes(self, optimizer: Optimizer, update: Update) -> None:
         values, groups = self._values, group_numbers(optimizer)
         moved: dict[Change, Tensor] = {}
-        for parameter in trained_by(optimizer):
+        update.changes = changes = list[Change]()
+        held = trained_by(optimizer)
+        for parameter, gradient in zip(held, gradients_of(optimizer, held), strict=True):
             variable = self._variables.known(parameter)
             if variable is None:
                 continue
             change = Change(variable, self._before.get(id(parameter)), None, None)
             change.group = groups.get(id(parameter), 0)
-            if (gradient := gradient_of(optimizer, parameter)) is not None:
+            if gradient is not None:
                 known = values.find(gradient)
                 fresh = known is None or known.producer is None
                 change.gradient = values.measure(gradient, shared=True) if fresh else known
                 change.after = values.written(parameter)
                 moved[change] = parameter
-            update.changes.append(change)
+            changes.append(change)
         if moved and not self._stays_sound(optimizer, moved):
             self._measure_state(optimizer, moved)
         self._before = {}

@@ -28,7 +28,7 @@ from .position import Position
 from .stand_in import StandIns
 from .tracer import Args, Keywords, Tracer
 
-_WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_WITH_FAST_PATH = {nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention}
 _NO_KEYWORDS: Keywords = {}
 
 
@@ -164,9 +164,11 @@ class Hooks(TorchFunctionMode):
                 if not self._enter(module, args, kwargs, sys._getframe(1)):
                     return original(module, *args, **kwargs)
                 position.frame = sys._getframe()
-                if type(module) in _WITH_FAST_PATH and _may_take_fast_path(module, args):
+                if (kind := type(module)) in self.tracer.whole:
+                    return self.tracer.call_module(proceed, module, args, kwargs)
+                if kind in _WITH_FAST_PATH and _may_take_fast_path(module, args):
                     return self.tracer.call_fused(fused, module, args, kwargs)
-                return self.tracer.call_module(proceed, module, args, kwargs)
+                return original(module, *args, **kwargs)
             except BaseException as error:
                 hide_own_frames(error)
                 raise

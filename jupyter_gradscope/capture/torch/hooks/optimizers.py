@@ -191,7 +191,7 @@ class StepHooks:
         groups = [settings_of(group) for group in optimizer.param_groups]
         original = optimizer.original if isinstance(optimizer, KerasOptimizer) else optimizer
         return Update(
-            self._recorder.sites.of(sys._getframe()),
+            self._recorder.sites.near(sys._getframe(), None, None),
             optimizer=type(original).__name__,
             built_at=self._built_at.get(original, NOWHERE),
             settings=groups[0],

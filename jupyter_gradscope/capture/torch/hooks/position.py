@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import CodeType, FrameType
+from types import FrameType
 
 from ....source import Site, Sites
 
@@ -17,24 +17,6 @@ class Position:
         #: The frame that called that module, and its site.
         self.frame: FrameType | None = None
         self.site: Site | None = None
-        self._known: dict[tuple[object, ...], Site] = {}
-        self._code: list[CodeType] = []  # kept alive because the keys hold their ids
 
     def site_of(self, caller: FrameType) -> Site:
-        boundary = self.frame
-        if boundary is None:
-            return self._sites.of(caller)
-        steps: list[object] = [self.site]
-        frame: FrameType | None = caller
-        while frame is not boundary and frame is not None:
-            steps += (id(frame.f_code), frame.f_lasti)
-            frame = frame.f_back
-        key = tuple(steps)
-        site = self._known.get(key)
-        if site is None:
-            site = self._known[key] = self._sites.of(caller)
-            frame = caller
-            while frame is not boundary and frame is not None:
-                self._code.append(frame.f_code)
-                frame = frame.f_back
-        return site
+        return self._sites.near(caller, self.frame, self.site)

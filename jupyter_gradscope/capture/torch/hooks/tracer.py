@@ -21,6 +21,9 @@ Proceed = Callable[[Any, Args, Keywords], Any]
 class Tracer:
     """A `call_` method makes its call through `proceed`. By itself it records nothing."""
 
+    #: The kinds of module whose calls go to `call_module`.
+    whole: frozenset[type[nn.Module]] = frozenset()
+
     def call_op(
         self, proceed: Proceed, op: Any, args: Args, kwargs: Keywords, caller: FrameType
     ) -> Any:

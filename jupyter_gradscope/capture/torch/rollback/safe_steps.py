@@ -39,9 +39,9 @@ def _is_safe(group: dict[str, Any]) -> bool:
     # A centred variance can round to below 0; momentum on top of a quotient compounds it.
     if group.get("centered") or (group.get("momentum") and group.get("eps", 1) < 1e-10):
         return False
-    for name, (low, high) in _RANGES.items():
-        setting = group.get(name, low)
+    for name in _RANGES.keys() & group.keys():
+        (low, high), setting = _RANGES[name], group[name]
         for number in setting if isinstance(setting, (tuple, list)) else (setting,):
-            if not (isinstance(number, (int, float, Tensor)) and low <= number <= high):
+            if not (isinstance(number, (float, int, Tensor)) and low <= number <= high):
                 return False
-    return all(p.dtype in _WIDE for p in group["params"] if p.requires_grad)
+    return _WIDE.issuperset([p.dtype for p in group["params"] if p.requires_grad])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ SMALL_BUFFER = 2**18
 #: Copies of this size are always made; larger ones where the device has room to spare.
 _ALWAYS_COPIED = 64 * 2**20
 _HOST_LIMIT = 4 * 2**30
+_is_given = functools.partial(operator.is_not, None)
 
 
 class Content(NamedTuple):
@@ -134,18 +137,19 @@ class UndoLog:
     def save_buffers(self, root: nn.Module, unseen: bool) -> None:
         """Before a model runs, since kernels write to buffers without saying so."""
         step, tensors, copies = self.step, [], []
-        pending = [(root, unseen)]
-        for module, hidden in pending:
-            hidden = hidden or isinstance(module, torch.jit.ScriptModule)
+        modules = [root]
+        for module in modules:
             if children := internals.children_of(module):
-                pending += [(child, hidden) for child in children.values() if child is not None]
-            if buffers := internals.buffers_of(module):
-                step.save_bindings(module)
-                for tensor in buffers.values():
-                    if tensor is not None and (copy := self._spare_for(tensor, hidden)) is not None:
-                        tensors.append(tensor.detach())
-                        copies.append(copy)
-        internals.copy_all(copies, tensors)
+                modules += filter(_is_given, children.values())
+        for module in filter(internals.buffers_of, modules):
+            hidden = unseen or isinstance(module, torch.jit.ScriptModule)
+            step.save_bindings(module)
+            for tensor in internals.buffers_of(module).values():
+                if tensor is not None and (copy := self._spare_for(tensor, hidden)) is not None:
+                    tensors.append(tensor.detach())
+                    copies.append(copy)
+        if copies:
+            internals.copy_all(copies, tensors)
 
     def save_optimizer(self, optimizer: Optimizer) -> bool:
         """Before a step: its weights and its state. False if there is no room for them."""

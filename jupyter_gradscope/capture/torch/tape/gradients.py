@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ....source import Site
-from ....trace import Gradient, Pass, Value
+from ....trace import LightGradients, Pass, Value
 from ...core.replay_policy import CALLS_PER_SNAPSHOT
 from .. import internals, measure, norms
 from ..full import graph
@@ -26,8 +27,10 @@ from .selection import GRADIENT_CALL
 from .side_checks import Damage, SideChecks
 from .tape import Entry
 from .updates import Updates
-from .weights import Weights
+from .weights import Weights, with_gradients
 from .writes import Writes
+
+_GRADIENT = operator.attrgetter("grad")
 
 
 @dataclass(slots=True)
@@ -120,20 +123,24 @@ class Gradients:
         self, handles: list[RemovableHandle], call: _Call, roots: Any, nested: bool
     ) -> None:
         edges = [graph.edge_of(x) if isinstance(x, Tensor) else (x.node, 0) for x in roots]
-        for node in graph.nodes_below([edge[0] for edge in edges if isinstance(edge, tuple)]):
-            if type(node) is internals.AccumulateGrad:
-                leaf = node.variable
-                key = id(leaf)
-                if key in call.leaves and key not in call.shares:
-                    continue
-                if nested and self._ops.tape.made(leaf):
-                    continue  # a checkpoint's own copy of its input
-                call.leaves[key] = leaf
-                shared = leaf.grad is not None or self._recorder.peers
-                if shared or internals.is_stepped_in_backward(leaf):
-                    call.shares.setdefault(key, None)
-                    hook = functools.partial(self._note_share, call, key)
-                    handles.append(node.register_prehook(hook))
+        nodes = graph.nodes_below([edge[0] for edge in edges if isinstance(edge, tuple)])
+        sinks = [node for node in nodes if type(node) is internals.AccumulateGrad]
+        leaves = [node.variable for node in sinks]
+        is_alone = not (nested or call.leaves or self._recorder.peers)
+        if is_alone and _are_fresh(leaves):
+            call.leaves.update(zip(map(id, leaves), leaves, strict=True))
+            return
+        for node, leaf in zip(sinks, leaves, strict=True):
+            key = id(leaf)
+            if key in call.leaves and key not in call.shares:
+                continue
+            if nested and self._ops.tape.made(leaf):
+                continue  # a checkpoint's own copy of its input
+            call.leaves[key] = leaf
+            if self._recorder.peers or leaf.grad is not None or internals.hooks_after_grad(leaf):
+                call.shares.setdefault(key, None)
+                hook = functools.partial(self._note_share, call, key)
+                handles.append(node.register_prehook(hook))
 
     def _note_share(self, call: _Call, key: int, gradients: Sequence[Tensor | None]) -> None:
         with self._recorder.guard, internals.unobserved():
@@ -192,49 +199,50 @@ class Gradients:
         (self.proven.add if agreed else self.proven.discard)(site)
 
     def _measure(self, call: _Call, args: Args, result: Any) -> Pass:
-        roots = [internals.unwrap(x) for x in args[0] if isinstance(x, Tensor)]
         losses: list[Tensor] = []
         others: list[Tensor] = []
-        for root in filter(norms.is_measurable, roots):
-            (losses if root.numel() == 1 and not root.is_complex() else others).append(root)
+        for given in args[0]:
+            if isinstance(given, Tensor) and norms.is_measurable(root := internals.unwrap(given)):
+                (losses if root.numel() == 1 and not root.is_complex() else others).append(root)
         scaler = self._hooks.scaler
         scale = None if scaler is None else internals.scale_of(scaler)
-        if result:
-            pairs = [(t, g) for t, g in zip(args[4], result, strict=True) if isinstance(t, Tensor)]
-            pairs = [
-                (internals.unwrap(t), g if g is None else internals.unwrap(g)) for t, g in pairs
-            ]
-            if not all(g is None or norms.is_measurable(g) for _, g in pairs):
-                self._recorder.add_blind_spot("Batched gradients were not checked.")
-                pairs = []
-        else:
-            shares = call.shares
-            pairs = [(x, shares.get(k, x.grad)) for k, x in call.leaves.items()]
-        found = [
-            (weight, id(target), gradient)
-            for target, gradient in pairs
-            if gradient is not None and (weight := self._weights.of(target))
-        ]
+        pairs = with_gradients(*self._gradients_of(call, args, result))
+        found, targets, gradients = self._weights.select(*pairs)
         exact = norms.numbers_of(losses if scale is None else [*losses, scale])
-        measured = norms.norms_of([each[2] for each in found] + others)
+        measured = norms.norms_of(gradients + others)
         side = self._side_checks.measure(differentiated=call.final)
         norms.read(exact, measured, *side, *self._updates.unread)
 
-        light = Pass(call.site, final=call.final, light=True)
-        light.scale = None if scale is None else exact.numbers[-1]
+        numbers, roots = measured.numbers[: len(gradients)], []
         for loss, number in zip(losses, exact.numbers, strict=False):
-            dtype = measure.DTYPE_NAMES[loss.dtype]
-            light.roots.append(Value(tuple(loss.shape), dtype, number, number, tracked=True))
-            light.roots[-1].producer = self._side_checks.maker_of(loss)
-        for root, norm in zip(others, measured.numbers[len(found) :], strict=True):
-            light.roots.append(
-                Value.of_norm(tuple(root.shape), measure.DTYPE_NAMES[root.dtype], norm)
-            )
-        for (weight, key, _), norm in zip(found, measured.numbers, strict=False):
-            value = weight.with_norm(norm)
-            light.gradients.append(Gradient(weight.target, value))
-            if not result:
-                weight.gradient = (
-                    None if key in call.shares and not self._writes.description else value
-                )
-        return light
+            dtype, maker = measure.DTYPE_NAMES[loss.dtype], self._side_checks.maker_of(loss)
+            roots.append(Value(tuple(loss.shape), dtype, number, number, maker, tracked=True))
+        for root, norm in zip(others, measured.numbers[len(gradients) :], strict=True):
+            roots.append(Value.of_norm(tuple(root.shape), measure.DTYPE_NAMES[root.dtype], norm))
+        if not result:
+            for weight, norm in zip(found.weights, numbers, strict=True):
+                weight.gradient = norm
+        if call.shares and not (result or self._writes.description):
+            for weight, target in zip(found.weights, targets, strict=True):
+                weight.gradient = None if id(target) in call.shares else weight.gradient
+        columns = LightGradients(found.targets, found.variables, numbers)
+        factor = None if scale is None else exact.numbers[-1]
+        return Pass(call.site, roots, [], columns, factor, call.final, light=True)
+
+    def _gradients_of(self, call: _Call, args: Args, result: Any) -> tuple[list[Tensor], list[Any]]:
+        """The targets, and for each its gradient, that gradient's norm, or None."""
+        if not result:
+            leaves = [*call.leaves.values()]
+            return leaves, [*map(call.shares.get, call.leaves, map(_GRADIENT, leaves))]
+        pairs = [(t, g) for t, g in zip(args[4], result, strict=True) if isinstance(t, Tensor)]
+        gradients = [g if g is None else internals.unwrap(g) for _, g in pairs]
+        if all(g is None or norms.is_measurable(g) for g in gradients):
+            return [internals.unwrap(target) for target, _ in pairs], gradients
+        self._recorder.add_blind_spot("Batched gradients were not checked.")
+        return [], []
+
+
+def _are_fresh(leaves: list[Tensor]) -> bool:
+    """Whether `.grad` will hold just what the coming call computes."""
+    is_set = map(operator.is_not, map(_GRADIENT, leaves), itertools.repeat(None))
+    return not (any(is_set) or any(map(internals.hooks_after_grad, leaves)))

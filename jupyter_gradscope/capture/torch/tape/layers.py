@@ -5,7 +5,10 @@ They draw nothing, write to nothing and run none of the user's code, so a replay
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,13 +16,16 @@ from torch import Tensor, nn
 from .. import internals
 from ..catalogue import Kind
 from ..variables import Variables
-from .tape import Slot, Tape
+from .tape import Slot
 
 LAYERS = Kind("module", "forward")
-_STANDARD: set[type[nn.Module]] = {
-    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm, nn.Flatten),
+#: Those at which a chain may begin: it has a weight.
+HEADS: frozenset[type[nn.Module]] = frozenset(
+    {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm, nn.Sequential}
+)
+_STANDARD = HEADS | {
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Softplus),
-    *(nn.Softmax, nn.LogSoftmax, nn.Identity, nn.Sequential),
+    *(nn.Softmax, nn.LogSoftmax, nn.Identity, nn.Flatten),
 }
 
 
@@ -43,47 +49,73 @@ def standard_kinds() -> frozenset[type[nn.Module]]:
     return frozenset(own)
 
 
-class Chain(NamedTuple):
-    layers: list[Layer]
-    #: In order; None for a bias that is left out.
-    weights: list[Slot | None]
-    #: The layers' ids, and each weight by its layer's position and its name.
-    members: list[int]
-    places: list[tuple[int, str, Slot]]
+class Chain:
+    """A standard layer with weights, or a plain sequence that has one. It keeps neither alive."""
 
-    def is_of(self, module: nn.Module) -> bool:
-        """`functional_call` lends a module other weights."""
+    def __init__(self, module: nn.Module, path: str, variables: Variables) -> None:
         members = _members_of(module)
-        if [*map(id, members)] != self.members:
-            return False
-        for position, name, slot in self.places:
-            if internals.parameters_of(members[position]).get(name) is not slot():
-                return False
-        return True
+        self.layers = [
+            Layer(
+                type(member),
+                internals.without_parameters(member),
+                tuple(internals.parameters_of(member)),
+                path if member is module else variables.path_of(member, path),
+            )
+            for member in members
+        ]
+        #: The section that it was last called in, and the slots of its weights there.
+        self.section = -1
+        self.slots: list[Slot | None] = []
+        self._path = path
+        self._parts: list[Callable[[], object]] = [
+            type(None) if part is None else weakref.ref(part) for part in _parts_of(members)
+        ]
+        self._attributes = _attributes_of(members)
+        self._hooks = internals.hooks_on([module, *members])
+
+    def has_parts_of(self, module: nn.Module) -> bool:
+        """`functional_call` lends a module other weights."""
+        parts = _parts_of(_members_of(module))
+        return (
+            len(parts) == len(self._parts)
+            and all(map(operator.is_, parts, map(operator.call, self._parts)))
+            and not any(self._hooks)
+        )
+
+    def has_settings_of(self, module: nn.Module, path: str) -> bool:
+        """The slower half of the test, which once in a section is enough for."""
+        is_same = path == self._path and _attributes_of(_members_of(module)) == self._attributes
+        return is_same and internals.runs_only_forward(module)
 
 
-def chain_of(
-    module: nn.Module, path: str, kinds: frozenset[type], variables: Variables, tape: Tape
-) -> Chain | None:
-    """None unless it is a standard layer with weights, or a plain sequence that has one."""
-    members = _members_of(module)
-    chain = Chain([], [], [*map(id, members)], [])
-    for position, member in enumerate(members):
+def is_chain(module: nn.Module, kinds: frozenset[type]) -> bool:
+    has_weight = False
+    for member in _members_of(module):
         kind = type(member)
         if kind not in kinds or kind is nn.Sequential or not internals.runs_only_forward(member):
-            return None
-        attributes, weights = internals.without_parameters(member), internals.parameters_of(member)
-        if attributes.get("inplace") and not chain.places:
-            return None  # it would write to the input
-        for name, weight in weights.items():
+            return False
+        if vars(member).get("inplace") and not has_weight:
+            return False  # it would write to the input
+        for weight in internals.parameters_of(member).values():
             if weight is not None and type(weight) is not nn.Parameter:
-                return None
-            chain.weights.append(slot := tape.refer(weight))
-            if slot is not None:
-                chain.places.append((position, name, slot))
-        own = path if member is module else variables.path_of(member, path)
-        chain.layers.append(Layer(kind, attributes, tuple(weights), own))
-    return chain if chain.places and internals.runs_only_forward(module) else None
+                return False
+            has_weight |= weight is not None
+    return has_weight and internals.runs_only_forward(module)
+
+
+def weights_of(module: nn.Module) -> list[Tensor | None]:
+    """In order; None for a bias that is left out."""
+    members = _members_of(module)
+    return _parts_of(members)[len(members) :]
+
+
+def _parts_of(members: Sequence[nn.Module]) -> list[Any]:
+    return [*members, *chain(*map(dict.values, map(internals.parameters_of, members)))]
+
+
+def _attributes_of(members: Sequence[nn.Module]) -> list[int]:
+    """By their ids, which the layers' copies keep taken."""
+    return [*map(id, chain(*map(dict.values, map(vars, members))))]
 
 
 def _members_of(module: nn.Module) -> Sequence[nn.Module]:

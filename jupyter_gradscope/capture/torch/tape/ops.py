@@ -17,6 +17,7 @@ from ..calls import tensors_in
 from ..catalogue import Kind
 from ..hooks.layer import Hooks
 from ..hooks.tracer import Args, Keywords, Proceed
+from ..identity import ByIdentity
 from . import layers
 from .roles import UNKNOWN, Plan, Role, plan_of, targets_of
 from .tape import Entry, Slot, Tape
@@ -57,9 +58,11 @@ class OpTape:
         self.loss_sites: set[object] = set()
         self._untracked_ops = self._size_when_tracked = 0
         self._standard = layers.standard_kinds()
-        #: By the module's id, for one section.
-        self._chains: dict[int, layers.Chain | None] = {}
-        self._chains_section = -1
+        #: The kinds of module that `call_module` may tape whole.
+        self.heads = layers.HEADS & self._standard
+        self._chains = ByIdentity[nn.Module, layers.Chain]()
+        #: The ids of those that this section has found to be none.
+        self._no_chains: set[int] = set()
 
     @property
     def is_taping(self) -> bool:
@@ -95,17 +98,15 @@ class OpTape:
 
     def call_module(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Keywords) -> Any:
         plain = len(args) == 1 and type(args[0]) is Tensor and not kwargs
-        if not (plain and type(module) in self._standard) or internals.in_transform():
-            return proceed(module, args, kwargs)
-        if not internals.is_innermost(self._hooks):  # the user's own mode may change the ops
+        if not plain or id(module) in self._no_chains or internals.in_transform():
             return proceed(module, args, kwargs)
         if self.update and torch.is_grad_enabled():
             self._listener.end_update()
-        hooks, entry = self._hooks, None
-        internals.remove_mode(hooks)
+        hooks, entry, mode = self._hooks, None, internals.pop_innermost_mode()
         try:
             try:
-                entry = self._begin_layers(module, args)
+                if mode is hooks:  # the user's own mode may change the ops
+                    entry = self._begin_layers(module, args)
             except Exception as fault:
                 self._recorder.give_up(fault)
             if entry is not None:
@@ -113,7 +114,7 @@ class OpTape:
                 return self._perform(entry, proceed, module, args, kwargs)
         finally:
             hooks.aside = False
-            internals.push_mode(hooks)
+            internals.push_innermost_mode(mode)
         return proceed(module, args, kwargs)
 
     def entry(self, function: Any, kind: Kind, args: Args, kwargs: Keywords, site: Site) -> Entry:
@@ -159,6 +160,7 @@ class OpTape:
 
     def end_section(self) -> None:
         self.tape.end_section()
+        self._no_chains.clear()
         self._untracked_ops = self._size_when_tracked = 0
 
     def _perform(
@@ -178,18 +180,24 @@ class OpTape:
         return result
 
     def _begin_layers(self, module: nn.Module, args: Args) -> Entry | None:
-        tape, position, key = self.tape, self._position, id(module)
-        if self._chains_section != tape.section.number:
-            self._chains, self._chains_section = {}, tape.section.number
-        chain = self._chains.get(key)
-        if key not in self._chains or (chain and not chain.is_of(module)):
+        tape, position = self.tape, self._position
+        chain: layers.Chain | None = self._chains.get(module)
+        number = tape.section.number
+        if not (
+            chain
+            and chain.has_parts_of(module)
+            and (chain.section == number or chain.has_settings_of(module, position.scope))
+        ):
+            if not layers.is_chain(module, self._standard):
+                self._no_chains.add(id(module))
+                return None
             variables = self._hooks.variables
-            chain = layers.chain_of(module, position.scope, self._standard, variables, tape)
-            self._chains[key] = chain
-        if chain is None or position.site is None:
-            return None
+            chain = self._chains[module] = layers.Chain(module, position.scope, variables)
+        if chain.section != number:
+            chain.section, chain.slots = number, [*map(tape.refer, layers.weights_of(module))]
+        assert position.site is not None
         entry = self.entry(chain, layers.LAYERS, args, _NO_KEYWORDS, position.site)
-        entry.args.append(chain.weights)
+        entry.args.append(chain.slots)
         return entry
 
     def _begin(

@@ -32,6 +32,9 @@ class _GivenSites(Sites):
         line = Span.at(frame.f_code, frame.f_lasti, frame.f_globals)
         return self.original.from_spans([line, *self.site.stack])
 
+    def near(self, caller: FrameType, boundary: FrameType | None, beyond: Site | None) -> Site:
+        return self.of(caller)
+
 
 class _Collector(Recorder):
     """Nothing reaches the trace until the replay is known to have come out the same."""

@@ -132,11 +132,12 @@ class Replayer:
                 return light
             # What lies behind code that is not on the tape keeps its place in the history.
             reached = full.parameters
-            full.gradients += (
+            behind = [
                 g
                 for g in light.gradients
                 if g.target.variable not in reached and g.value and g.value.finite and replay.cut
-            )
+            ]
+            full.gradients = [*full.gradients, *behind]
             self._add_writes(replay, spoiled, replayed=True)
             _fill_in_open_calls(self._tape.section, replay)
         replay.capture.recorder.hand_over(self._recorder)
@@ -204,7 +205,7 @@ def _fill_in_open_calls(section: Section, replay: Replay) -> None:
 
 
 def _first_variable(call: Pass) -> Variable | None:
-    return call.gradients[0].target.variable if call.gradients else None
+    return next(iter(call.variables), None)
 
 
 def _has_same_loss(light: Pass, full: Pass) -> bool:

@@ -42,6 +42,7 @@ class TapeTracer(Tracer):
             hooks, ops, callbacks, weights, writes, updates, side_checks, replayer
         )
         writes.catch_up = updates.catch_up
+        self.whole = ops.heads
         # The hooks call these for every op, so they go to their parts without a stop here.
         vars(self).update(
             call_op=ops.call_op,

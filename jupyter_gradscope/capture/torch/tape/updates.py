@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,32 +13,35 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ....trace import Change, Update, Value
+from ....trace import Change, LightChanges, Update
 from ...core.protocols import Lost
 from .. import norms
 from ..hooks.layer import Hooks
 from ..identity import ByIdentity
 from ..norms import Pending
-from ..optimizers import gradient_of, group_numbers, skipped_itself, state_of, trained_by
+from ..optimizers import gradients_of, group_numbers, skipped_itself, state_of, trained_by
 from ..rollback import safe_steps
 from ..rollback.undo_log import has_room
 from .ops import OpTape
 from .replayer import Replayer
 from .sampling import Sample
-from .weights import Weight, Weights
+from .weights import WeightList, Weights, with_gradients
 from .writes import Writes
 
 #: The numbers of a step that cannot fail are read with the next gradient's. One in so many is read
 #: at once, because the snapshot for `restore` is only taken between steps.
 PROMPT_EVERY = 12
+_LATEST, _GRADIENT = operator.attrgetter("latest"), operator.attrgetter("gradient")
 
 
 @dataclass(slots=True)
 class _Step:
     optimizer: Any
     tensors: list[Tensor]
-    weights: list[Weight]
-    gradients: list[Value | None]
+    found: WeightList
+    #: Norms.
+    before: list[float]
+    gradients: Sequence[float | None]
     sample: Sample
     safe: bool
     groups: Sequence[int] = ()
@@ -117,14 +121,18 @@ class Updates:
         writes = self._writes
         if writes.gradients_changed:
             self._weights.forget_gradients()
-        tensors, weights = self._read_weights(optimizer, closure_next)
+        held = trained_by(optimizer)
+        pairs = held, gradients_of(optimizer, held)
+        moving = pairs if closure_next else with_gradients(*pairs)
+        found, tensors, gradients = self._weights.select(*moving, stepped=True)
+        before, applied = _norms_of(found, tensors, gradients)
         # A sum, unlike `max`, passes a NaN on.
-        largest = sum([v.high for w in weights for v in (w.latest, w.gradient) if v])
+        largest = sum(before) + sum(filter(None, applied))
         safe = self._rollback.before_step(optimizer, closure_next, largest)
-        exact = writes.gradients_changed or not (writes.clipped or writes.scaled or closure_next)
-        gradients = [weight.gradient if exact else None for weight in weights]
+        if not writes.gradients_changed and (writes.clipped or writes.scaled or closure_next):
+            applied = [None] * len(applied)
         sample = self._sample(optimizer, tensors)
-        self._running = _Step(optimizer, tensors, weights, gradients, sample, safe)
+        self._running = _Step(optimizer, tensors, found, before, applied, sample, safe)
 
     def _sample(self, optimizer: Optimizer, tensors: list[Tensor]) -> Sample:
         sample: Sample | None = self._samples.get(optimizer)
@@ -140,32 +148,9 @@ class Updates:
             self._ops.tape.overwrite_in_held(tensors, copies)
         return sample
 
-    def _read_weights(
-        self, optimizer: Optimizer, closure_next: bool
-    ) -> tuple[list[Tensor], list[Weight]]:
-        """Those that the step will move, with their norms and their gradients' made known."""
-        tensors, weights, unknown = [], [], []
-        for tensor in trained_by(optimizer):
-            gradient = gradient_of(optimizer, tensor)
-            weight = self._weights.of(tensor) if closure_next or gradient is not None else None
-            if weight and weight.variable:
-                tensors.append(tensor)
-                weights.append(weight)
-                if weight.latest is None:
-                    unknown.append((weight, tensor, True))
-                if weight.gradient is None and gradient is not None:
-                    unknown.append((weight, gradient, False))
-        measured = norms.read_norms([tensor for _, tensor, _ in unknown]) if unknown else ()
-        for (weight, _, is_weight), norm in zip(unknown, measured, strict=True):
-            if is_weight:
-                weight.latest = weight.with_norm(norm, weight.variable)
-            else:
-                weight.gradient = weight.with_norm(norm)
-        return tensors, weights
-
     def _measure(self, step: _Step, update: Update) -> None:
         step.update, step.numbers = update, step.sample.measure(step.tensors, in_place=step.safe)
-        for weight in step.weights:
+        for weight in step.found.weights:
             weight.gradient = None
         if groups := group_numbers(step.optimizer):
             step.groups = [groups.get(id(tensor), 0) for tensor in step.tensors]
@@ -197,26 +182,23 @@ class Updates:
         return [tensor for tensor in tensors if norms.is_measurable(tensor)]
 
     def _hand_over(self, step: _Step, state: Sequence[float] = ()) -> None:
-        numbers, changes = step.numbers.numbers, step.update.changes
-        sizes = step.sample.sizes(numbers)
-        for weight, gradient, norm, size in zip(
-            step.weights, step.gradients, numbers, sizes, strict=False
-        ):
-            variable = weight.variable
-            assert variable is not None
-            before, weight.latest = weight.latest, weight.with_norm(norm, variable)
-            changes.append(Change(variable, before, gradient, weight.latest, size=size))
-        for change, group in zip(changes, step.groups, strict=False):
-            change.group = group
-        if step.tensors and not math.isfinite(sum(numbers) + sum(state)):
+        found, update = step.found, step.update
+        after, sizes = step.sample.norms_and_sizes(step.numbers.numbers)
+        for weight, norm in zip(found.weights, after, strict=True):
+            weight.latest = norm
+        numbers = step.before, step.gradients, after, sizes
+        update.changes = LightChanges(found.variables, found.targets, *numbers, step.groups)
+        is_finite = math.isfinite(sum(step.numbers.numbers) + sum(state))
+        if step.tensors and not is_finite:
             self._in_full(step)
-        changes += step.idle
-        self._recorder.add_update(step.update)
+        if step.idle or not is_finite:
+            update.changes = [*update.changes, *step.idle]
+        self._recorder.add_update(update)
 
     def _in_full(self, step: _Step) -> None:
         """What a full check would have recorded, with the ops that went into a bad gradient."""
         find = self._ops.tape.find
-        gradients = [gradient_of(step.optimizer, tensor) for tensor in step.tensors]
+        gradients = gradients_of(step.optimizer, step.tensors)
         slots = [None if g is None or norms.is_finite(g) else find(g) for g in gradients]
         ops = []
         with self._replayer.replaying() as replay:
@@ -244,3 +226,18 @@ class Updates:
                 change.state = {key: values.measure(t, shared=True) for key, t in state.items()}
         if ops:
             replay.capture.recorder.hand_over(self._recorder)
+
+
+def _norms_of(
+    found: WeightList, tensors: list[Tensor], gradients: list[Tensor | None]
+) -> tuple[list[float], list[float | None]]:
+    """Of weights and of their gradients. Only those that are not known yet are measured."""
+    weights = found.weights
+    before, applied = [*map(_LATEST, weights)], [*map(_GRADIENT, weights)]
+    if None in before or None in applied:
+        known, given = [*before, *applied], [*tensors, *gradients]
+        unknown = [n for n, norm in enumerate(known) if norm is None and given[n] is not None]
+        for n, norm in zip(unknown, norms.read_norms([given[n] for n in unknown]), strict=True):
+            known[n] = norm
+        before, applied = known[: len(weights)], known[len(weights) :]
+    return before, applied

@@ -143,13 +143,15 @@ class Writes:
         count = len(written)
         numbers = norms.read_norms([*befores, *(each.tensor for each in written), *sizes])
         update, spoiled = self.description or Update(written[0].site), []
+        update.changes = changes = list[Change]()
         for n, (tensor, weight, before, site) in enumerate(written):
             old, new, size = numbers[n::count]
             variable = weight.variable
             assert variable is not None
-            applied = weight.gradient if update.optimizer else None
+            known = update.optimizer and weight.gradient is not None
+            applied = weight.with_norm(weight.gradient or 0.0) if known else None
             values = weight.with_norm(old, variable), applied, weight.with_norm(new, variable)
-            update.changes.append(Change(variable, *values, size=None if before is None else size))
+            changes.append(Change(variable, *values, size=None if before is None else size))
             weight.latest = weight.gradient = None
             if not math.isfinite(new):
                 spoiled.append(Spoiled(variable, tensor, site))
