@@ -15,7 +15,6 @@ from .positions import located
 STAND_IN = "<gradscope>"
 #: A deep recursion is known by its innermost frames, or each of its ops would cost its depth.
 _MAX_FRAMES = 32
-_NEAR = range(_MAX_FRAMES)
 
 
 @dataclass(frozen=True)
@@ -81,33 +80,10 @@ class Sites:
         #: A frame whose callers stay as they are until the check ends.
         self.outermost: FrameType | None = None
         #: The frame that was last found running the cell or the script.
-        self._runner: FrameType | None = None
-        self._by_route: dict[tuple[object, ...], Site] = {}
-
-    def near(self, caller: FrameType, boundary: FrameType | None, beyond: Site | None) -> Site:
-        """As `of`, but quicker on a short way to `boundary`, whose own site is `beyond`."""
-        end = boundary or self.outermost or self._runner
-        route = [beyond, end and end.f_lasti]
-        frame: Any = caller
-        try:
-            for _ in _NEAR:
-                if frame is end:
-                    return self._by_route[tuple(route)]
-                route += id(frame.f_code), frame.f_lasti
-                frame = frame.f_back
-        except KeyError:
-            if end or not self.waiting:
-                frame = caller
-                while frame is not end:
-                    self._code.append(frame.f_code)
-                    frame = frame.f_back
-                return self._by_route.setdefault(tuple(route), self.of(caller))
-        except AttributeError:  # the stack has ended first
-            pass
-        return self.of(caller)
+        self.runner: FrameType | None = None
 
     def release(self) -> None:
-        self.outermost = self._runner = None
+        self.outermost = self.runner = None
 
     def of(self, frame: FrameType | None) -> Site:
         """The site of the call that `frame` is making."""
@@ -125,7 +101,7 @@ class Sites:
                 if len(frames) > _MAX_FRAMES:
                     break
             elif code.co_name == "run_code" and ("IPython" in filename or is_own(filename)):
-                self._runner = frame
+                self.runner = frame
                 break  # what lies beyond only started the cell or the script
             frame = frame.f_back
             if frame is None:

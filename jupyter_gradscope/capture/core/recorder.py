@@ -115,6 +115,7 @@ class Recorder:
         self._on_failure: list[Callable[[], None]] = []
         self._on_release: list[Callable[[], None]] = []
         self._reserved = self._untracked_run = 0
+        self._snapshot_due: bool | None = None
         _recorders[:] = [*(each for each in _recorders if each()), weakref.ref(self)]
         self._thread = threading.get_ident()
         self._begin_segment()
@@ -330,5 +331,5 @@ class Recorder:
         self._writes: list[Change] = []
         self.segment_number += 1
         self._reserved = self._untracked_run = 0
-        self._snapshot_due: bool | None = None
+        self._snapshot_due = None
         self.tracing = self._open and self.clock.is_wanted

@@ -10,16 +10,17 @@ from typing import Any
 import tensorflow as tf
 
 from ...source import Site
-from ...trace import Value
+from ...trace import Gradient, LightGradients, Value
 from ..core.protocols import Part
 from . import internals
 from .eager.custom import callable_again
 from .eager.ops import EagerOps
 from .eager.unseen import UnseenOps
-from .graph.notes import Backward, Custom, Mark, Node, Seen
+from .graph.notes import Backward, Custom, Glance, Mark, Node, Seen
 from .hooks import muted
 from .internals import Operation, Tensor
 from .light.deferred_work import Later, resolved
+from .light.gauges import Reading
 from .record import batch
 from .record.writer import Origin, RecordedOp
 from .stage import Deriving, Stage, any_taped
@@ -168,11 +169,12 @@ class Gradients:
         self._stage.writer.end_pass(seen.values[:count], pairs, final and not seen.recording)
 
     def _glance_at_pass(
-        self, site: Site, count: int, missing: list[bool], final: bool, seen: Seen
+        self, site: Site, count: int, missing: list[bool], final: bool, glance: Glance
     ) -> None:
         assert self._stage.watcher
-        pairs = _gradients_in(seen.values[count:], missing)
-        self._stage.watcher.end_pass(site, seen.values[:count], pairs, final and not seen.recording)
+        roots = [*map(glance.value, glance.tensors[:count])]
+        gradients = _light_gradients(glance, count, missing)
+        self._stage.watcher.end_pass(site, roots, gradients, final and not glance.recording)
 
     def _tape_op(
         self, original: Callable[..., Any], kind: str, inputs: Any, attrs: Any, outputs: Any
@@ -313,6 +315,19 @@ def _gradients_in(
     triples = zip(values, values[len(missing) :], missing, strict=False)
     # A graph does not compute a gradient that nothing uses.
     return [(target, value) for target, value, is_none in triples if is_none or value]
+
+
+def _light_gradients(glance: Glance, start: int, missing: Sequence[bool]) -> Sequence[Gradient]:
+    middle = start + len(missing)
+    targets, readings = glance.tensors[start:middle], glance.tensors[middle:]
+    if all(targets) and {Reading}.issuperset(map(type, readings)):
+        values: list[Any] = [*map(glance.value, targets)]
+        return LightGradients(values, [v.variable for v in values], glance.norms(readings))
+    pairs = _gradients_in(glance.values()[start:], missing)
+    for target, value in pairs:
+        if target and value:  # a sparse gradient was measured by its rows
+            value.shape = target.shape
+    return [Gradient(target, value) for target, value in pairs if target]
 
 
 def _set_tracked(seen: Seen) -> None:

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from ...source import NOWHERE, Site
-from ...trace import Change, Update, Value
+from ...trace import Change, LightChanges, Update, Value
 from ..core.imports import when_imported
 from ..core.override import Override
 from ..keras import optimizers as keras_optimizers
 from . import internals
-from .graph.notes import Mark, Node, Seen
+from .graph.notes import Glance, Mark, Node, Seen
 from .internals import OptimizerFamily
+from .light.gauges import Reading
 from .record.kernels import kernel
 from .record.measuring import set_norm
 from .record.writer import as_content
 from .stage import Stage
+
+_VARIABLE = operator.attrgetter("variable")
 
 
 @dataclass(eq=False)
@@ -86,7 +91,7 @@ class Optimizers:
                 stage.emit(Mark(lambda seen: stage.writer.scaled(seen.values[0]), [scaled]))
                 if watcher := stage.watcher:
                     factor = _factor(functools.partial(original, optimizer), scaled)
-                    glance = lambda seen: watcher.scaled(seen.values[0])  # noqa: E731
+                    glance = lambda glance: watcher.scaled(glance.values()[0])  # noqa: E731
                     stage.emit(Mark(lambda _: None, [factor], glance=glance))
         return scaled
 
@@ -178,7 +183,8 @@ class Optimizers:
             anchors += filter(_applies, ops)
         layout = [list(state) for state in states]
         known = step, layout, numbers, [*computed, *stored]
-        end, glance = (functools.partial(self._record, light, *known) for light in (False, True))
+        end = functools.partial(self._record, False, *known)
+        glance = functools.partial(self._glance, *known)
         tensors = [*step.gradients, *computed.values()]
         reads = self._handles([*step.variables, *slots, *stored.values()])
         mark = Mark(end, tensors, reads, anchors=anchors, is_update=True, glance=glance)
@@ -202,6 +208,42 @@ class Optimizers:
         tracing = writer.recorder.tracing
         step.before = [writer.content(s, read) if s and tracing else None for s, read in seen.reads]
 
+    def _glance(
+        self,
+        step: _Step,
+        layout: list[list[str]],
+        numbers: dict[str, float],
+        measured: list[str],
+        glance: Glance,
+    ) -> None:
+        """An update of which all is finite, and only the weights' norms are taken, is quick."""
+        writer, watcher, count = self._stage.writer, self._stage.watcher, len(step.variables)
+        stores, gradients = glance.stores[:count], glance.tensors[:count]
+        afters, end = glance.contents[:count], count + sum(map(len, layout))
+        if not (
+            watcher
+            and writer.recorder.tracing
+            and math.isfinite(sum(glance.numbers))
+            and not (step.scaled and writer.scale)
+            and not any(glance.contents[count:end])
+            and len(glance.moves) == count
+            and all((*glance.stores, *afters, *glance.priors, *glance.moves))
+            and {Reading}.issuperset(map(type, gradients))
+            and all(variables := [*map(_VARIABLE, stores)])
+        ):
+            return self._record(True, step, layout, numbers, measured, glance.seen())
+        for store in filter(None, glance.stores):
+            store.content = None
+        norms = map(glance.norms, (glance.priors, gradients, afters, glance.moves))
+        update = self._update(step, LightChanges(variables, afters, *norms))  # type: ignore[arg-type]
+        values = map(glance.value, (*glance.tensors[count:], *glance.contents[end:]))
+        update.settings = _settings(numbers, measured, values)
+        return watcher.update(update)
+
+    def _update(self, step: _Step, changes: Sequence[Change]) -> Update:
+        inner = keras_optimizers.inner(step.optimizer)
+        return Update(step.site, changes, type(inner).__name__, self._built_at.get(inner, NOWHERE))
+
     def _record(
         self,
         light: bool,
@@ -216,8 +258,7 @@ class Optimizers:
         moves = [*seen.moves, *[None] * (count - len(seen.moves))]
         if light:
             before = [move and move.before for move in moves]
-        inner = keras_optimizers.inner(step.optimizer)
-        update = Update(step.site, [], type(inner).__name__, self._built_at.get(inner, NOWHERE))
+        update = self._update(step, changes := list[Change]())
         for store, _ in seen.reads:
             if store:
                 store.content = None
@@ -235,17 +276,20 @@ class Optimizers:
             if gradient:
                 set_norm(gradient, None)
             after = as_content(read(), store) or old
-            update.changes.append(
-                Change(store.variable, old, gradient, after, state, move and move.size)
-            )
-        values = zip(measured, [*seen.values[count:], *rest], strict=True)
-        update.settings = {**numbers, **{name: value.high for name, value in values if value}}
+            changes.append(Change(store.variable, old, gradient, after, state, move and move.size))
+        update.settings = _settings(numbers, measured, [*seen.values[count:], *rest])
         gradients = (change.gradient for change in update.changes)
         update.skipped = step.family.skips and not all(g.finite for g in gradients if g)
-        if update.skipped or not _only_accumulated(inner, update):
+        if update.skipped or not _only_accumulated(keras_optimizers.inner(step.optimizer), update):
             watcher = self._stage.watcher
             (watcher.update if light and watcher else writer.update)(update)
         return None
+
+
+def _settings(
+    numbers: dict[str, float], measured: list[str], values: Iterable[Value | None]
+) -> dict[str, float]:
+    return numbers | {name: v.high for name, v in zip(measured, values, strict=True) if v}
 
 
 def _pairs(paired: bool, optimizer: Any, given: Sequence[Any]) -> list[tuple[Any, Any]]:

@@ -98,7 +98,7 @@ class Replicas:
         with self._stage.aside:
             self._stage.emit(Mark(self._keep_inputs, glance=self._keep_inputs))
 
-    def _keep_inputs(self, _: Seen) -> None:
+    def _keep_inputs(self, _: object) -> None:
         stage, halt = self._stage, self._stage.recorder.stops.held
         if halt and halt is not self._halt and not stage.writer.withholding:
             self._halt = halt
@@ -111,7 +111,7 @@ class Replicas:
             switch = functools.partial(self._switch, turn.replica)
             stage.emit(Mark(switch, glance=switch))
 
-    def _switch(self, replica: int | None, _: Seen) -> None:
+    def _switch(self, replica: int | None, _: object) -> None:
         """A stop is held until every replica has had its turn: a later one may hold the cause."""
         writer, recorder = self._stage.writer, self._stage.recorder
         writer.switch_to(replica)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import filterfalse
 
 import numpy as np
 import tensorflow as tf
@@ -29,7 +30,7 @@ class Rollback:
 
     def keep(self, stores: Iterable[Store]) -> None:
         """Called before these are written."""
-        if new := [store for store in stores if store not in self.priors]:
+        if new := [*filterfalse(self.priors.__contains__, stores)]:
             self.priors.update(read_contents(new))
 
     def begin_step(self) -> None:

@@ -39,6 +39,7 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 is_wrapped: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 _is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+_mode_count, _mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
 _dispatch_modes = _C._len_torch_dispatch_stack
 no_overrides: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 no_autocast: Callable[[], AbstractContextManager[object]] = _C._DisableAutocast
@@ -123,9 +124,9 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+def norms(tensors: list[Tensor]) -> list[Tensor]:
     """Of dense tensors; in a few kernels where they are of one dtype and on one accelerator."""
-    return torch._foreach_norm(tensors, dtype=_WIDENED.get(tensors[0].dtype))  # type: ignore[return-value]
+    return list(torch._foreach_norm(tensors, dtype=_WIDENED.get(tensors[0].dtype)))
 
 
 def row_norms(matrix: Tensor) -> Tensor:
@@ -190,6 +191,14 @@ def all_parameters(root: torch.nn.Module) -> list[Tensor]:
 
 def is_stateless(module: torch.nn.Module) -> bool:
     return not (module._modules or module._parameters or module._buffers)
+
+
+def is_called_as_shipped(kind: type[torch.nn.Module]) -> bool:
+    """Whether PyTorch's own functions do all of a call. Ask before it is hooked."""
+    base = torch.nn.Module
+    functions: Any = kind.forward, kind._call_impl, kind.__call__
+    homes = [getattr(function, "__globals__", {}).get("__name__") for function in functions]
+    return homes == [kind.__module__, base.__module__, base.__module__]
 
 
 def runs_only_forward(module: torch.nn.Module) -> bool:
@@ -394,8 +403,8 @@ def never_inline(*functions: Callable[..., Any]) -> None:
 
 
 def has_mode(mode: TorchFunctionMode) -> bool:
-    count = _C._len_torch_function_stack()
-    return bool(count) and (_C._get_function_stack_at(count - 1) is mode or mode in _modes())
+    count = _mode_count()
+    return bool(count) and (_mode_at(count - 1) is mode or mode in _modes())
 
 
 #: For code that leaves the stack of modes as it is: take the innermost off, and put it back.
@@ -404,7 +413,7 @@ push_innermost_mode: Callable[[TorchFunctionMode], None] = _C._push_on_torch_fun
 
 
 def _modes() -> list[TorchFunctionMode]:
-    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    return [_mode_at(i) for i in range(_mode_count())]
 
 
 def push_mode(mode: TorchFunctionMode) -> bool:
@@ -413,7 +422,7 @@ def push_mode(mode: TorchFunctionMode) -> bool:
     It goes beneath the user's own, which pop whatever is on top when they end, but above that
     of `set_default_device`, which insists on being at the bottom.
     """
-    if not _C._len_torch_function_stack():
+    if not _mode_count():
         _C._push_on_torch_function_stack(mode)
         return True
     modes = _modes()
@@ -426,8 +435,8 @@ def push_mode(mode: TorchFunctionMode) -> bool:
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
     """Take a mode out from wherever it is in this thread's stack; false if it was not there."""
-    count = _C._len_torch_function_stack()
-    if count and _C._get_function_stack_at(count - 1) is mode:
+    count = _mode_count()
+    if count and _mode_at(count - 1) is mode:
         _C._pop_torch_function_stack()
         return True
     modes = _modes()
@@ -438,7 +447,7 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
 
 
 def _replace_modes(modes: list[TorchFunctionMode]) -> None:
-    for _ in range(_C._len_torch_function_stack()):
+    for _ in range(_mode_count()):
         _C._pop_torch_function_stack()
     for mode in modes:
         _C._push_on_torch_function_stack(mode)

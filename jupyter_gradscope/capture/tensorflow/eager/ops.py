@@ -164,9 +164,9 @@ class EagerOps:
         if graph is not None:
             return list(outputs or ())  # a later callback is given this
         stage = self._stage
-        if stage.hooks.active:
+        name = kind if isinstance(kind, str) else kind.decode()
+        if name not in _FEEDERS and stage.hooks.active:
             with stage.aside:
-                name = kind if isinstance(kind, str) else kind.decode()
                 self._note(kernel(name), inputs, attrs, outputs or ())
         return None
 
@@ -176,7 +176,7 @@ class EagerOps:
         stage = self._stage
         if kind.writes:
             return self._note_write(kind, inputs)
-        if not stage.recorder.tracing or stage.updating or not outputs or kind.kind in _FEEDERS:
+        if not stage.recorder.tracing or stage.updating or not outputs:
             return None
         taped = internals.is_taped(inputs)
         if stage.deriving and not taped:

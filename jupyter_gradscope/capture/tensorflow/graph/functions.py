@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import re
 import sys
 import threading
@@ -85,7 +87,7 @@ class Functions:
         self._reruns = Reruns(stage)
         self._light_steps = None if stage.watcher else LightSteps(stage)
         self._run: _Run | None = None
-        self._read_only: dict[bytes, set[int]] = {}
+        self._may_write: dict[bytes, list[bool]] = {}
         hooks = stage.hooks
         hooks.replace(internals.CALL_FUNCTION, self._call)
         hooks.replace(internals.RUN_FUNCTION, self._run_function)
@@ -166,12 +168,13 @@ class Functions:
 
     def _written_by(self, function: Any, args: Sequence[Tensor]) -> set[Store]:
         stores = self._stage.stores
-        if function.name not in self._read_only:
-            self._read_only[function.name] = internals.read_only_arguments(function.graph)
+        if (may_write := self._may_write.get(function.name)) is None:
+            read_only = internals.read_only_arguments(function.graph)
+            may_write = [position not in read_only for position in range(len(args))]
+            self._may_write[function.name] = may_write
             for variable in function.graph.variables:
                 stores.of(variable)
-        read_only, given = self._read_only[function.name], enumerate(stores.of_handles(args))
-        return {store for i, store in given if store and i not in read_only}
+        return set(filter(None, stores.of_handles(itertools.compress(args, may_write))))
 
     def _prepare(self, function: Any, args: Sequence[Tensor], taped: bool) -> _Run | None:
         stage = self._stage
@@ -212,9 +215,11 @@ class Functions:
     ) -> list[Any]:
         """The values of the arguments, as they are before the call."""
         stage = self._stage
-        known = stage.stores.of_handles(args) if stores else [None] * len(args)
-        things = [store or Later(arg) for store, arg in zip(known, args, strict=True)]
-        owed = [(thing, i in wanted) for i, thing in enumerate(things) if type(thing) is Later]
+        things: list[Any] = stage.stores.of_handles(args) if stores else [None] * len(args)
+        owed = []
+        for position in itertools.compress(itertools.count(), [*map(operator.not_, things)]):
+            things[position] = later = Later(args[position])
+            owed.append((later, position in wanted))
         stage.later(self._fill, owed, idle=None if in_step else [later.tensor for later, _ in owed])
         return things
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from ..light.gauges import Reading
 from ..record.variables import Store
 
 _KEY = "_gradscope_notes"
+_POSITION = operator.attrgetter("position")
 
 
 class Custom(NamedTuple):
@@ -77,41 +79,44 @@ class Seen(NamedTuple):
     reads: list[tuple[Any, Callable[[], Value | None]]]
     #: Whether a tape outside the graph is recording.
     recording: bool
-    #: For a glance: how the variables that an earlier mark read have changed since.
+    #: From a glance: how the variables that an earlier mark read have changed since.
     moves: Sequence[Move | None] = ()
 
-    @classmethod
-    def of_numbers(
-        cls,
-        numbers: Sequence[float],
-        tensors: Sequence[Reading | Store | None],
-        reads: Sequence[tuple[Store | None, Reading | None]],
-        moves: Sequence[tuple[Reading | None, Reading | None]],
-        recording: bool,
-    ) -> Seen:
-        """What a watch sees: norms in the place of values."""
 
-        def value(thing: Reading | Store | None) -> Value | None:
-            if isinstance(thing, Reading):
-                return thing.value(numbers)
-            return thing.outline() if thing else None
+class Glance(NamedTuple):
+    """What a watch is given there: where among some numbers the norms are."""
 
-        return cls(
-            list(map(value, tensors)),
+    numbers: list[float]
+    tensors: Sequence[Reading | Store | None]
+    stores: Sequence[Store | None]
+    contents: Sequence[Reading | None]
+    #: For each variable that an earlier mark read: its content then, and its change since.
+    priors: Sequence[Reading | None]
+    moves: Sequence[Reading | None]
+    recording: bool
+
+    def norms(self, readings: Sequence[Any]) -> list[float]:
+        return [*map(abs, map(self.numbers.__getitem__, map(_POSITION, readings)))]
+
+    def value(self, thing: Reading | Store | None) -> Value | None:
+        if isinstance(thing, Reading):
+            return thing.value(self.numbers)
+        return thing.outline if thing else None
+
+    def values(self) -> list[Value | None]:
+        return list(map(self.value, self.tensors))
+
+    def seen(self) -> Seen:
+        reads = zip(self.stores, self.contents, strict=True)
+        return Seen(
+            self.values(),
+            [(store, functools.partial(self.value, content)) for store, content in reads],
+            self.recording,
             [
-                (store, functools.partial(reading.value, numbers) if reading else _nothing)
-                for store, reading in reads
-            ],
-            recording,
-            [
-                old and step and Move(old.value(numbers), step.number(numbers))
-                for old, step in moves
+                old and step and Move(old.value(self.numbers), self.numbers[step.position])
+                for old, step in zip(self.priors, self.moves, strict=True)
             ],
         )
-
-
-def _nothing() -> None:
-    return None
 
 
 @dataclass(slots=True, eq=False)
@@ -132,7 +137,7 @@ class Mark:
     is_update: bool = False
     opens_tape: bool = False
     #: Under a watch `act` is put off, and this is called at once.
-    glance: Callable[[Seen], None] | None = None
+    glance: Callable[[Glance], None] | None = None
     #: An earlier mark that read the same variables first, for `Seen.moves`.
     since: Mark | None = None
     #: The positions of `reads` that a glance does without.

@@ -180,9 +180,12 @@ class Glimpse:
 
     mark: Mark
     tensors: Sequence[Reading | Ref]
-    reads: Sequence[tuple[Ref, Reading | None]]
+    #: The variables that it reads, and what they hold.
+    handles: Sequence[Ref]
+    contents: Sequence[Reading | None]
     #: For each variable of `Mark.since`: its norm then, and that of its change.
-    moves: Sequence[tuple[Reading | None, Reading | None]]
+    priors: Sequence[Reading | None]
+    moves: Sequence[Reading | None]
 
 
 @dataclass(slots=True, eq=False)

@@ -46,6 +46,19 @@ BUFFER_FULL = (
     "A loop or branch under XLA made more numbers than its buffer holds, so the rest of it was "
     "seen as one op. Without `jit_compile` it is traced in full."
 )
+#: By name, since a replay's own bound methods would tie it and its tensors into a cycle.
+_PLAYERS = {
+    Compute: "_compute",
+    Fallback: "_fallback",
+    Load: "_load",
+    Assign: "_assign",
+    Overwrite: "_overwrite",
+    ListOp: "_list_op",
+    Pull: "_pull",
+    Act: "_act",
+    Begin: "_begin",
+    Keep: "_keep",
+}
 
 #: The tensors of one chunk, in the order of its fetches. No chunk: the XLA buffer ran out here.
 Arrival = tuple[Chunk | None, Sequence[Any]]
@@ -94,18 +107,6 @@ class Replay:
         self._awaited: tuple[Frame, Chunk] | None = None
         #: The tensors of the current chunk that were beyond the budget.
         self._unheld: dict[Value, Any] = {}
-        self._players: dict[type, Callable[[Frame, Any], None]] = {
-            Compute: self._compute,
-            Fallback: self._fallback,
-            Load: self._load,
-            Assign: self._assign,
-            Overwrite: self._overwrite,
-            ListOp: self._list_op,
-            Pull: self._pull,
-            Act: self._act,
-            Begin: self._begin,
-            Keep: self._keep,
-        }
 
     def play(self, frame: Frame, arguments: Sequence[Any]) -> Playing:
         """Play one run of a graph; the result is what its outputs are."""
@@ -141,7 +142,7 @@ class Replay:
         with self._stage.meter.together(list(frame.raw.values()) if on_device else ()):
             for step in steps:
                 if not rollback.halted or type(step) is Keep:
-                    self._players[type(step)](frame, step)
+                    getattr(self, _PLAYERS[type(step)])(frame, step)
         self._unheld.clear()
 
     def _hand_over(self, frame: Frame, refs: Sequence[Ref]) -> list[Any]:

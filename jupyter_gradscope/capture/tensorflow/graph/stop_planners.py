@@ -83,14 +83,15 @@ class WatchingPlanner(StoppingPlanner):
             None if position in mark.unwatched else self._content(handle, self._position)
             for position, handle in enumerate(mark.reads)
         ]
-        reads = [(self._ref(h), self._gauge(r)) for h, r in zip(mark.reads, afters, strict=True)]
-        moves = []
+        handles, contents = [*map(self._ref, mark.reads)], [*map(self._gauge, afters)]
+        priors, moves = [], []
         if mark.since in self._positions:
             for handle, after in zip(mark.since.reads, afters, strict=False):
                 before = self._content(handle, self._positions[mark.since])
-                moves.append((self._gauge(before), self._gauge(after, before) if before else None))
+                priors.append(self._gauge(before))
+                moves.append(self._gauge(after, before) if before else None)
         self._plan.matters |= mark.is_pass or mark.is_update
-        self._add(Glimpse(mark, tensors, reads, moves))
+        self._add(Glimpse(mark, tensors, handles, contents, priors, moves))
 
     def _node(self, node: Node) -> None:
         super()._node(node)

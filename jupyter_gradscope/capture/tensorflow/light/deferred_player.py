@@ -10,7 +10,7 @@ import numpy as np
 
 from ....trace import Value
 from .. import internals
-from ..graph.notes import Move, Seen
+from ..graph.notes import Glance, Move
 from ..graph.plan import Begin, Chunk, Glimpse, Keep, Outside, Plan, Prime, Ref, Step, Wrote
 from ..graph.player import Frame, Playing, Replay
 from ..internals import Tensor
@@ -20,6 +20,8 @@ from .deferred_work import Later
 from .gauges import Reading
 
 NameData = Callable[[Any, Value], str | None]
+#: The methods for the steps that are not put off.
+_AT_ONCE = {Begin: "_begin", Keep: "_keep", Prime: "_prime", Glimpse: "_glimpse", Wrote: "_wrote"}
 
 
 class SecondRun(Protocol):
@@ -27,7 +29,7 @@ class SecondRun(Protocol):
 
     plan: Plan
 
-    def put_off_next(self, shown: Sequence[Value | None]) -> None: ...
+    def put_off_next(self, shown: Glance) -> None: ...
 
     def put_off_rest(self, results: Sequence[Tensor] | None = None) -> None: ...
 
@@ -53,13 +55,6 @@ class Deferring(Replay):
         self._updates: list[Glimpse] = []
         #: Whether the function has made more updates after the latest that was played.
         self._is_behind = False
-        self._at_once: dict[type, Callable[[Frame, Any], None]] = {
-            Begin: self._begin,
-            Keep: self._keep,
-            Prime: self._prime,
-            Glimpse: self._glimpse,
-            Wrote: self._wrote,
-        }
 
     def play(self, frame: Frame, arguments: Sequence[Any]) -> Playing:
         outputs = yield from super().play(frame, arguments)
@@ -81,8 +76,8 @@ class Deferring(Replay):
         plan = frame.plan
         self._updates = chunk.updates
         if chunk.gauges:
-            self._numbers = _listed(frame.raw.pop(id(chunk.gauges)))
-        for at_once, run in itertools.groupby(steps, lambda step: type(step) in self._at_once):
+            self._numbers = chunk.gauges.numbers_in(_listed(frame.raw.pop(id(chunk.gauges))))
+        for at_once, run in itertools.groupby(steps, lambda step: type(step) in _AT_ONCE):
             if at_once:
                 for step in run:
                     if type(step) in (Keep, Prime) or not self._stage.rollback.halted:
@@ -96,7 +91,7 @@ class Deferring(Replay):
             later = (chunk for chunk, _ in self.arrivals if chunk and chunk.updates)
             self._is_behind = step is not self._updates[-1] or any(later)
         with self._stage.recorder.lag(self._is_behind):
-            self._at_once[type(step)](frame, step)
+            getattr(self, _AT_ONCE[type(step)])(frame, step)
 
     def _hand_over(self, frame: Frame, refs: Sequence[Ref]) -> list[Any]:
         things: list[Any] = [self._store(frame, ref) for ref in refs]
@@ -129,6 +124,11 @@ class Deferring(Replay):
         thing = frame.things.get(ref) if frame and type(ref) is int else None
         return thing if type(thing) is Store else None
 
+    def _stores(self, frame: Frame, refs: Sequence[Any]) -> list[Store | None]:
+        if {Outside}.issuperset(map(type, refs)):  # as the variables of a model are
+            return self._stage.stores.of_handles(itertools.chain(*refs))
+        return [self._store(frame, ref) for ref in refs]
+
     def _prime(self, frame: Frame, step: Prime) -> None:
         stores = [self._store(frame, given.ref) for given in step.inputs]
         tensors = [frame.raw.pop(id(given), None) for given in step.inputs]
@@ -145,18 +145,19 @@ class Deferring(Replay):
 
     def _glimpse(self, frame: Frame, step: Glimpse) -> None:
         tensors = [t if isinstance(t, Reading) else self._store(frame, t) for t in step.tensors]
-        reads = [(self._store(frame, ref), reading) for ref, reading in step.reads]
-        seen = Seen.of_numbers(self._numbers, tensors, reads, step.moves, frame.plan.recording)
+        readings = step.contents, step.priors, step.moves
+        stores = self._stores(frame, step.handles)
+        glance = Glance(self._numbers, tensors, stores, *readings, frame.plan.recording)
         if self.rerun and (step.mark.is_pass or step.mark.is_update):
-            self.rerun.put_off_next(seen.values)
+            self.rerun.put_off_next(glance)
         assert step.mark.glance
-        step.mark.glance(seen)
+        step.mark.glance(glance)
 
     def _wrote(self, frame: Frame, step: Wrote) -> None:
         store, watcher = self._store(frame, step.handle), self._stage.watcher
         if store and store.variable and watcher:
             numbers = self._numbers
-            move = Move(step.before.value(numbers), step.size.number(numbers))
+            move = Move(step.before.value(numbers), numbers[step.size.position])
             watcher.moved(store, step.site, step.after.value(numbers), move)
 
 

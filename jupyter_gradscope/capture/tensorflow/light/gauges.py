@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,13 +33,8 @@ class Reading(NamedTuple):
     dtype: str
     exact: bool
 
-    def number(self, numbers: Sequence[float]) -> float:
-        # A gauge gives half the sum of squares, which TensorFlow computes in one kernel.
-        number = numbers[self.position]
-        return number if self.exact else math.sqrt(2 * number)
-
     def value(self, numbers: Sequence[float]) -> Value:
-        number = self.number(numbers)
+        number = numbers[self.position]
         if self.exact:
             return Value(self.shape, self.dtype, number, number, norm=abs(number))
         return Value.of_norm(self.shape, self.dtype, number)
@@ -49,6 +45,9 @@ class Gauges:
         self.items: list[Gauge] = []
         #: That of the vector which carries them.
         self.dtype = tf.float32
+        #: A gauge gives half the sum of squares, which TensorFlow computes in one kernel.
+        self._factors: list[float] = []
+        self._powers: list[float] = []
         self._readings: dict[tuple[int, int], Reading] = {}
 
     def add(self, source: Any, minus: Any = None) -> Reading | None:
@@ -66,9 +65,15 @@ class Gauges:
         exact = minus is None and dtype.is_floating and math.prod(shape) == 1
         self._readings[key] = reading = Reading(len(self.items), shape, NUMERIC[dtype], exact)
         self.items.append(Gauge(source, dtype, minus, exact))
+        self._factors.append(1.0 if exact else 2.0)
+        self._powers.append(1.0 if exact else 0.5)
         if dtype.real_dtype == tf.float64:
             self.dtype = tf.float64
         return reading
+
+    def numbers_in(self, gauged: list[float]) -> list[float]:
+        """The norms and the exact numbers."""
+        return [*map(math.pow, map(operator.mul, gauged, self._factors), self._powers)]
 
     def read(self) -> list[float]:
         """The numbers of eager tensors, with one read-back for each accelerator."""
@@ -86,7 +91,7 @@ class Gauges:
                     vector = internals.host_array(tf.stack(list(scalars.values())))
                 for position, number in zip(scalars, vector.tolist(), strict=True):
                     numbers[position] = number
-        return numbers
+        return self.numbers_in(numbers)
 
 
 def working_dtype(dtype: Any) -> Any:

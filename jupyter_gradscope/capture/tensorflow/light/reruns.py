@@ -11,6 +11,7 @@ from ....trace import Value
 from ...core.protocols import Lost
 from ...core.replay_policy import values_agree
 from .. import internals
+from ..graph.notes import Glance
 from ..graph.plan import Begin, Glimpse, Plan, Route, Wrote
 from ..graph.planner import plan_function
 from ..graph.player import Arrival, Frame, finish
@@ -106,7 +107,7 @@ class Rerun:
         self._outputs: list[Any] = []
         self._error: str | None = None
 
-    def put_off_next(self, shown: Sequence[Value | None]) -> None:
+    def put_off_next(self, shown: Glance) -> None:
         """All up to the gradient call or update that has just been reached."""
         self._stage.later(self._play_next, self._count, shown)
         self._count += 1
@@ -117,11 +118,11 @@ class Rerun:
         idle = None if self.plan.differentiates else held
         self._stage.later(self._play_rest, self._count, results, idle=idle)
 
-    def _play_next(self, piece: int, shown: Sequence[Value | None]) -> None:
+    def _play_next(self, piece: int, shown: Glance) -> None:
         collected = self._collect()
         if piece >= len(collected.shown):
             raise Lost(NOT_REPRODUCED if self._error else BEYOND_BUFFER)
-        if not all(map(_agree, shown, collected.shown[piece])):
+        if not all(map(_agree, shown.values(), collected.shown[piece])):
             raise Lost(NOT_REPRODUCED)
         self._play(collected, piece)
 

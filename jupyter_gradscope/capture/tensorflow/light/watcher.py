@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ....source import Site
-from ....trace import Change, Gradient, Op, Pass, Update, Value
+from ....trace import Change, Gradient, LightChanges, Op, Pass, Update, Value
 from ...core.override import Override
 from ...core.protocols import Lost
 from ...core.recorder import Recorder
-from ..graph.notes import Mark, Move, Seen
+from ..graph.notes import Glance, Mark, Move
 from ..internals import Tensor
 from ..record.variables import Store, Stores, read_contents
 from ..record.writer import Writer
@@ -97,38 +97,30 @@ class Watcher:
         tensors = [stage.stores.of_handle(t) or gauges.add(t) for t in mark.tensors]
         reads = [gauges.add(content) for content in contents]
         priors = self._started.pop(mark.since, []) if mark.since else []
+        befores = [gauges.add(before) for before in priors]
         moves = [
-            (gauges.add(before), None if before is None else gauges.add(after, before))
+            None if before is None else gauges.add(after, before)
             for before, after in zip(priors, contents, strict=False)
         ]
-        readings = list(zip(stores, reads, strict=True))
-        mark.glance(Seen.of_numbers(gauges.read(), tensors, readings, moves, recording=False))
+        mark.glance(Glance(gauges.read(), tensors, stores, reads, befores, moves, recording=False))
 
     def scaled(self, factor: Value | None) -> None:
         self._scale = factor.high if factor else None
 
     def end_pass(
-        self,
-        site: Site,
-        roots: Sequence[Value | None],
-        gradients: Sequence[tuple[Value | None, Value | None]],
-        final: bool,
+        self, site: Site, roots: Sequence[Value | None], gradients: Sequence[Gradient], final: bool
     ) -> None:
         writer, rollback = self._writer, self._stage.rollback
         writer.withheld_passes.clear()
         self.judge_writes()
         if rollback.halted:
             return
-        pairs = [Gradient(target, value) for target, value in gradients if target]
-        for target, value in pairs:
-            if value:  # a sparse gradient was measured by its rows
-                value.shape = target.shape
-        call = Pass(site, [*filter(None, roots)], [], pairs, self._scale, final, light=True)
+        call = Pass(site, [*filter(None, roots)], [], gradients, self._scale, final, light=True)
         call.replica = writer.replica
         if self._recorder.needs_detail(call) or rollback.suspect:
             call.lost = self._replay()
             full = writer.withheld_passes[-1] if writer.withheld_passes else None
-            if full and not call.lost and (full.ops or not any(g for _, g in pairs)):
+            if full and not call.lost and (full.ops or not call.norms):
                 call = full
             else:
                 call.lost = call.lost or FORWARD_GONE
@@ -235,11 +227,12 @@ class Watcher:
         numbers = gauges.read()
         for (store, (site, _, _)), (old, new, step) in zip(unread.items(), readings, strict=True):
             if old and new and step:
-                move = Move(old.value(numbers), step.number(numbers))
+                move = Move(old.value(numbers), numbers[step.position])
                 self.moved(store, site, new.value(numbers), move)
 
     def _add_update(self, update: Update) -> None:
-        if not update.skipped and any(map(_is_spoiled, update.changes)) and not self._replay():
+        changes = () if type(update.changes) is LightChanges or update.skipped else update.changes
+        if any(map(_is_spoiled, changes)) and not self._replay():
             full: Update | None = self._writer.withheld_update
             update = full or update
         self._finish_update(update)

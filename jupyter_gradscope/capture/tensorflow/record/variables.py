@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -31,6 +32,7 @@ _BOOKKEEPERS = {
     "BaseLossScaleOptimizer",
 }
 _MAX_SEARCHED_ITEMS = 200
+_HAS_VALUE = operator.attrgetter("has_value")
 
 
 @dataclass(slots=True, eq=False)
@@ -45,12 +47,16 @@ class Store:
     #: The segment that wrote `content`, if it was written rather than read.
     written_in: int | None = None
     announced: bool = False
+    #: Whether a read has shown that it has got its first value.
+    has_value: bool = False
     #: What is asked for in every step. A `Session`'s variable has no handle and no device here.
     shape: tuple[int, ...] = ()
     dtype: Any = None
     type_name: str = ""
     type_number: int = 0
     device: str = ""
+    #: Its content without the numbers.
+    outline: Value = field(init=False)
     _handle: Tensor | None = None
 
     @classmethod
@@ -59,6 +65,8 @@ class Store:
         shape = tuple([dim or 0 for dim in variable.shape or ()])
         store = cls(source, named, shape=shape, dtype=internals.stored_dtype(variable))
         store.type_name, store.type_number = store.dtype.name, store.dtype.as_datatype_enum
+        trainable = bool(named and named.trainable)
+        store.outline = Value(shape, store.type_name, tracked=trainable, variable=named)
         if type(handle) is internals.EagerTensor:
             store.device, store._handle = handle.device, handle
         return store
@@ -68,28 +76,24 @@ class Store:
         """None once the variable is gone."""
         return None if self.source() is None else self._handle
 
-    def outline(self) -> Value:
-        """Its content without the numbers."""
-        trainable = bool(self.variable and self.variable.trainable)
-        return Value(self.shape, self.type_name, tracked=trainable, variable=self.variable)
-
 
 def read_contents(stores: Iterable[Store]) -> dict[Store, Tensor]:
     """What these hold now, with one op for each device. Those without a value are left out."""
     groups = defaultdict[str, dict[Store, Tensor]](dict)
     for store in stores:
-        if (handle := store.handle) is not None:
-            groups[store.device][store] = handle
+        if store._handle is not None and store.source() is not None:
+            groups[store.device][store] = store._handle
     contents: dict[Store, Tensor] = {}
     for group in groups.values():
         types = [store.type_number for store in group]
         try:
             tensors = internals.read_variables(list(group.values()), types)
-            contents.update(
-                (store, tensor)
-                for store, tensor in zip(group, tensors, strict=True)
-                if tensor.shape != (0,) or not _awaits_its_first_value(store)
-            )
+            contents.update(zip(group, tensors, strict=True))
+            for store in itertools.filterfalse(_HAS_VALUE, group):
+                is_empty = contents[store].shape == (0,) and _awaits_its_first_value(store)
+                store.has_value = not is_empty
+                if is_empty:
+                    del contents[store]
         except tf.errors.OpError:
             for store in group if len(group) > 1 else ():
                 contents.update(read_contents([store]))

@@ -113,7 +113,7 @@ def _leaf_at(node: Node) -> int | None:
 
 
 def nodes_below(roots: Sequence[Node]) -> list[Node]:
-    seen = dict.fromkeys((None, *roots))
+    seen: dict[Node, None] = dict.fromkeys((None, *roots))
     pending = list(seen)[1:]
     while pending:
         for node, _ in pending.pop().next_functions:

@@ -86,17 +86,17 @@ class StepHooks:
             self._put_mode_back()
             if optimizer is not None:
                 self._step_count += 1
-                self._finish(optimizer, skipped)
+                self._finish(optimizer, skipped, frame)
             self._recorder.raise_if_stopped()
 
     def building(self, optimizer: object, *_: Any, **__: Any) -> Around:
         self._built_at[optimizer] = self._recorder.sites.of(_past_constructors(optimizer))
         yield
 
-    def _finish(self, optimizer: Optimizer, skipped: bool) -> None:
+    def _finish(self, optimizer: Optimizer, skipped: bool, frame: FrameType) -> None:
         hooks = self._hooks
         hooks.guarded(
-            lambda: hooks.tracer.after_step(optimizer, self._describe(optimizer, skipped))
+            lambda: hooks.tracer.after_step(optimizer, self._describe(optimizer, skipped, frame))
         )
         if self._recorder.stops.pending is None and not hooks.in_gradient_call:
             hooks.rollback.after_healthy_update()
@@ -140,7 +140,7 @@ class StepHooks:
         count = self._step_count
         yield
         if self._step_count == count:
-            self._finish(optimizer, skipped=True)
+            self._finish(optimizer, True, sys._getframe(1))
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -164,7 +164,7 @@ class StepHooks:
         trace, calls = self._recorder.trace, itertools.count()
 
         def note_repeat() -> None:
-            trace.unfinished = self._describe(optimizer, skipped=False)
+            trace.unfinished = self._describe(optimizer, False, sys._getframe(1))
             trace.searching = bool(optimizer.param_groups[0].get("line_search_fn"))
 
         def traced_closure(*args: Any, **kwargs: Any) -> Any:
@@ -187,11 +187,11 @@ class StepHooks:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self.leave(sys._getframe(1), optimizer)
 
-    def _describe(self, optimizer: Optimizer, skipped: bool) -> Update:
+    def _describe(self, optimizer: Optimizer, skipped: bool, frame: FrameType) -> Update:
         groups = [settings_of(group) for group in optimizer.param_groups]
         original = optimizer.original if isinstance(optimizer, KerasOptimizer) else optimizer
         return Update(
-            self._recorder.sites.near(sys._getframe(), None, None),
+            self._hooks.position.site_of(frame),
             optimizer=type(original).__name__,
             built_at=self._built_at.get(original, NOWHERE),
             settings=groups[0],

@@ -26,6 +26,8 @@ from .tape import Entry, Slot, Tape
 MAX_UNTRACKED_BYTES = 64 * 2**20
 MAX_SECTION_BYTES = 2**30
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+#: Chains are made anew this often: through a layer's hooks one may keep its own module alive.
+_CHAIN_SECTIONS = 32
 _OP = Role.OP
 _NO_KEYWORDS: Keywords = {}
 
@@ -56,7 +58,7 @@ class OpTape:
         self.update: dict[int, Any] = {}
         #: Where the losses of earlier gradient calls were made.
         self.loss_sites: set[object] = set()
-        self._untracked_ops = self._size_when_tracked = 0
+        self._begin_untracked()
         self._standard = layers.standard_kinds()
         #: The kinds of module that `call_module` may tape whole.
         self.heads = layers.HEADS & self._standard
@@ -82,7 +84,9 @@ class OpTape:
             self._listener.end_update()
         entry = None
         try:
-            if plan.role is _OP:
+            if plan.is_pure and not (kwargs or internals.in_transform()):
+                entry = self.entry(op, plan.kind, args, kwargs, self._position.site_of(caller))
+            elif plan.role is _OP:
                 entry = self._begin(plan, op, args, kwargs, caller)
             else:
                 with internals.no_overrides():  # a subclass must not see our own calls
@@ -111,7 +115,7 @@ class OpTape:
                 self._recorder.give_up(fault)
             if entry is not None:
                 hooks.aside = True
-                return self._perform(entry, proceed, module, args, kwargs)
+                return self._perform(entry, layers.run, module, args, kwargs)
         finally:
             hooks.aside = False
             internals.push_innermost_mode(mode)
@@ -138,30 +142,42 @@ class OpTape:
 
     def finish(self, entry: Entry, args: Sequence[Any], result: Any) -> None:
         tape = self.tape
+        section = tape.section
         if isinstance(result, Tensor):
-            slots, key = tape.section.slots, id(result)
-            if (known := slots.get(key)) is None or known() is not result:
-                slot = slots[key] = Slot(result)
+            if (known := section.slots.get(id(result))) is None or known() is not result:
+                slot = section.slots[id(result)] = Slot(result)
                 entry.results = (slot,)
         elif results := tensors_in(result):
             entry.results = [None if tape.find(each) else tape.add(each) for each in results]
             result = results[0]
         if entry.grad_enabled and isinstance(result, Tensor) and result.requires_grad:
-            self._untracked_ops, self._size_when_tracked = 0, tape.section.size
+            self._begin_untracked()
             if not entry.scope or entry.site in self.loss_sites:
                 self._listener.after_outer_op(entry, args, result)
-            is_long = len(tape.entries) > MAX_SEGMENT_OPS or tape.section.size > MAX_SECTION_BYTES
+            if len(tape.entries) <= MAX_SEGMENT_OPS and section.size <= MAX_SECTION_BYTES:
+                return
         else:
-            self._untracked_ops += 1
-            grown = tape.section.size - self._size_when_tracked
-            is_long = self._untracked_ops > MAX_UNTRACKED_OPS or grown > MAX_UNTRACKED_BYTES
-        if is_long and not (tape.in_body or self.update):
+            self._untracked_left -= 1
+            if self._untracked_left >= 0 and section.size <= self._untracked_size:
+                return
+        if not (tape.in_body or self.update):
             self.end_section()
 
     def end_section(self) -> None:
         self.tape.end_section()
         self._no_chains.clear()
-        self._untracked_ops = self._size_when_tracked = 0
+        if not self.tape.section.number % _CHAIN_SECTIONS:
+            self._chains.clear()
+        self._begin_untracked()
+
+    def clear(self) -> None:
+        for kept in (self.tape, self._chains, self._no_chains):
+            kept.clear()
+
+    def _begin_untracked(self) -> None:
+        """How many more ops without a gradient the section takes, and up to what size."""
+        self._untracked_left = MAX_UNTRACKED_OPS
+        self._untracked_size = self.tape.section.size + MAX_UNTRACKED_BYTES
 
     def _perform(
         self, entry: Entry, proceed: Proceed, op: Any, args: Args, kwargs: Keywords
@@ -194,9 +210,9 @@ class OpTape:
             variables = self._hooks.variables
             chain = self._chains[module] = layers.Chain(module, position.scope, variables)
         if chain.section != number:
-            chain.section, chain.slots = number, [*map(tape.refer, layers.weights_of(module))]
+            chain.section, chain.slots = number, [*map(tape.refer, chain.weights)]
         assert position.site is not None
-        entry = self.entry(chain, layers.LAYERS, args, _NO_KEYWORDS, position.site)
+        entry = self.entry(chain.layers, layers.LAYERS, args, _NO_KEYWORDS, position.site)
         entry.args.append(chain.slots)
         return entry
 

@@ -164,7 +164,7 @@ class Replay:
     def _run_layers(self, entry: Entry, x: Tensor, weights: list[Tensor | None]) -> Tensor:
         unused = iter(weights)
         with self.capture.every_op():
-            for layer in entry.function.layers:
+            for layer in entry.function:
                 self.capture.hooks.position.scope = layer.path
                 x = layer.rebuilt(unused).forward(x)
         return x

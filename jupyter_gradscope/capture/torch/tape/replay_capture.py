@@ -15,6 +15,7 @@ from ...core.recorder import Recorder
 from .. import internals
 from ..full.tracer import FullTracer
 from ..hooks.layer import Hooks
+from ..hooks.position import Position
 from ..hooks.tracer import Tracer
 from ..rollback.rollback import Rollback
 from ..variables import Variables
@@ -32,8 +33,10 @@ class _GivenSites(Sites):
         line = Span.at(frame.f_code, frame.f_lasti, frame.f_globals)
         return self.original.from_spans([line, *self.site.stack])
 
-    def near(self, caller: FrameType, boundary: FrameType | None, beyond: Site | None) -> Site:
-        return self.of(caller)
+
+class _GivenPosition(Position):
+    def site_of(self, caller: FrameType) -> Site:
+        return self._sites.of(caller)
 
 
 class _Collector(Recorder):
@@ -107,6 +110,7 @@ class ReplayCapture:
         self.recorder = _Collector()
         self.variables = _StandInVariables(self.recorder, run.variables)
         self.hooks = Hooks(self.recorder, self.variables, Rollback(self.recorder, self.variables))
+        self.hooks.position = _GivenPosition(self.recorder.sites)
         self.tracer = FullTracer(self.hooks)
         self.values = self.tracer.values
 

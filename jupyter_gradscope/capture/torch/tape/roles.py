@@ -40,6 +40,8 @@ class Plan(NamedTuple):
     kind: Kind
     draws: bool = False
     keeps_statistics: bool = False
+    #: An op that neither draws nor writes, unless a keyword tells it to.
+    is_pure: bool = False
 
 
 HOOK = Kind("hook", "register_hook")
@@ -68,9 +70,9 @@ def plan_of(function: Callable[..., Any]) -> Plan:
     else:
         role = Role.OP
     draws = not kind.repeatable or _MAY_DRAW.search(kind.spelling) is not None
-    return Plan(
-        role, kind, draws and role is Role.OP, kind.name.endswith(("batch_norm", "instance_norm"))
-    )
+    keeps_statistics = kind.name.endswith(("batch_norm", "instance_norm"))
+    is_pure = role is Role.OP and not (draws or keeps_statistics or kind.in_place)
+    return Plan(role, kind, draws and role is Role.OP, keeps_statistics, is_pure)
 
 
 _GRAD = vars(torch.Tensor.__base__)["grad"]

@@ -301,8 +301,7 @@ class Tape:
         """Whether an earlier section knows the tensor."""
         known, key = False, id(tensor)
         for section in reversed(self.earlier):
-            earlier = section.slots.get(key)
-            if earlier is not None and earlier() is tensor:
+            if key in section.slots and (earlier := section.slots[key])() is tensor:
                 known = True
                 if not isinstance(earlier, Outside) or _can_be_written_again(earlier):
                     slot.origin, section.last_read = earlier, self.section.number

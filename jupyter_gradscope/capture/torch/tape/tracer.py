@@ -78,7 +78,7 @@ class TapeTracer(Tracer):
     def clear(self) -> None:
         self._weights.forget_norms()
         self._writes.after_update()
-        self.tape.clear()
+        self.ops.clear()
 
     def call_fused(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Keywords) -> Any:
         self.note_unseen(f"the fused kernels of {type(module).__name__}")

@@ -121,10 +121,11 @@ class Updates:
         writes = self._writes
         if writes.gradients_changed:
             self._weights.forget_gradients()
-        held = trained_by(optimizer)
-        pairs = held, gradients_of(optimizer, held)
-        moving = pairs if closure_next else with_gradients(*pairs)
-        found, tensors, gradients = self._weights.select(*moving, stepped=True)
+        tensors = trained_by(optimizer)
+        gradients = gradients_of(optimizer, tensors)
+        if not closure_next:
+            tensors, gradients = with_gradients(tensors, gradients)
+        found, tensors, gradients = self._weights.select(tensors, gradients, stepped=True)
         before, applied = _norms_of(found, tensors, gradients)
         # A sum, unlike `max`, passes a NaN on.
         largest = sum(before) + sum(filter(None, applied))
@@ -229,7 +230,7 @@ class Updates:
 
 
 def _norms_of(
-    found: WeightList, tensors: list[Tensor], gradients: list[Tensor | None]
+    found: WeightList, tensors: list[Tensor], gradients: list[Any]
 ) -> tuple[list[float], list[float | None]]:
     """Of weights and of their gradients. Only those that are not known yet are measured."""
     weights = found.weights

@@ -105,4 +105,6 @@ class Weights:
 def with_gradients(tensors: list[Tensor], gradients: list[Any]) -> tuple[list[Tensor], list[Any]]:
     """Less those whose gradient is None."""
     kept = [*map(operator.is_not, gradients, repeat(None))]
+    if all(kept):
+        return tensors, gradients
     return [*compress(tensors, kept)], [*compress(gradients, kept)]
