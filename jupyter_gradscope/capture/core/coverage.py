@@ -35,9 +35,10 @@ class Coverage:
         """Install a part unless it is switched off. One that fails leaves nothing behind."""
         if not self.has(framework, part):
             return
+        # It lasts as long as `undo`: a part adds to it later, as further modules are imported.
+        own = undo.enter_context(ExitStack())
         try:
-            with ExitStack() as own:
-                install(own)
-                undo.enter_context(own.pop_all())
+            install(own)
         except Exception as fault:
+            own.close()
             self.switch_off(framework, {part: fault})

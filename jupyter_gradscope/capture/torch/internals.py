@@ -377,6 +377,12 @@ def compiler_switch() -> tuple[object, str]:
     return sys.modules[f"{COMPILER_MODULE}.eval_frame"], "_maybe_set_eval_frame"
 
 
+def copies_of_module_call() -> list[tuple[Any, str]]:
+    """(owner, attribute) where the compiler notes `Module.__call__` as it is imported."""
+    owners = (sys.modules.get(f"{COMPILER_MODULE}.{n}") for n in ("utils", "variables.nn_module"))
+    return [(each, name) for each in owners if hasattr(each, name := "unpatched_nn_module_call")]
+
+
 def compiled_arguments(frame: FrameType) -> list[Any]:
     """Of the compiled call that this frame makes."""
     return [*frame.f_locals["args"], *frame.f_locals["kwargs"].values()]

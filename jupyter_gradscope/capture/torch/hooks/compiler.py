@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ....source import is_own
 from ....source.scopes import users_variables
 from ...core.patches import patch
 from .. import internals
@@ -24,6 +25,9 @@ _WAS_OFF = (
 
 def attach(hooks: Hooks, undo: ExitStack) -> None:
     coverage = hooks.recorder.coverage
+    for owner, name in internals.copies_of_module_call():
+        if is_own((noted := getattr(owner, name)).__code__.co_filename):
+            setattr(owner, name, noted.__wrapped__)
     if not hooks.recorder.light:
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         # Without this hook, compiled code must still run eagerly.
