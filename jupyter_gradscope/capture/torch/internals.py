@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 
+from ...source import is_own
 from ...source.scopes import frames_from
 
 Node = Any
@@ -193,19 +194,21 @@ def is_stateless(module: torch.nn.Module) -> bool:
     return not (module._modules or module._parameters or module._buffers)
 
 
-def is_called_as_shipped(kind: type[torch.nn.Module]) -> bool:
-    """Whether PyTorch's own functions do all of a call. Ask before it is hooked."""
-    base = torch.nn.Module
-    functions: Any = kind.forward, kind._call_impl, kind.__call__
-    homes = [getattr(function, "__globals__", {}).get("__name__") for function in functions]
-    return homes == [kind.__module__, base.__module__, base.__module__]
+#: Of a class of modules.
+functions_in_call: Callable[[type], Any] = operator.attrgetter("forward", "_call_impl", "__call__")
 
 
 def runs_only_forward(module: torch.nn.Module) -> bool:
-    """Whether a call of it is a call of its class's `forward`, and no more."""
-    own = vars(module)
-    changed = "forward" in own or own.get("_compiled_call_impl") is not None
-    return not (changed or any(_own_hooks(own)) or any(_GLOBAL_HOOKS))
+    """Whether a call of it is a call of PyTorch's own `forward`, and no more but for our hook."""
+    own, base = vars(module), torch.nn.Module.__module__
+    changed = "forward" in own or "_compiled_call_impl" in own
+    if changed or any(_own_hooks(own)) or any(_GLOBAL_HOOKS):
+        return False
+    *functions, hook = functions_in_call(type(module))
+    if not (isinstance(hook, FunctionType) and is_own(hook.__code__.co_filename)):
+        return False
+    homes = [getattr(f, "__globals__", {}).get("__name__") for f in (*functions, hook.__wrapped__)]  # type: ignore[attr-defined]
+    return homes == [type(module).__module__, base, base]
 
 
 def hooks_on(modules: Sequence[torch.nn.Module]) -> list[dict[int, Any]]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,11 +18,11 @@ from ..variables import Variables
 from .tape import Slot
 
 LAYERS = Kind("module", "forward")
-#: Those at which a chain may begin: it has a weight.
+#: Those that may be a chain, which has a weight.
 HEADS: frozenset[type[nn.Module]] = frozenset(
     {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm, nn.Sequential}
 )
-_STANDARD = HEADS | {
+_STANDARD = (HEADS - {nn.Sequential}) | {
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Softplus),
     *(nn.Softmax, nn.LogSoftmax, nn.Identity, nn.Flatten),
 }
@@ -42,13 +42,8 @@ class Layer(NamedTuple):
         )
 
 
-def standard_kinds() -> frozenset[type[nn.Module]]:
-    """Less those whose call a library has changed."""
-    return frozenset(filter(internals.is_called_as_shipped, _STANDARD))
-
-
 class Chain:
-    """A standard layer with weights, or a plain sequence that has one. It keeps neither alive."""
+    """A standard layer with weights, or a plain sequence that has one. It does not hold itself."""
 
     def __init__(self, module: nn.Module, path: str, variables: Variables) -> None:
         members = _members_of(module)
@@ -64,15 +59,20 @@ class Chain:
         #: The section that it was last called in, and the slots of its weights there.
         self.section = -1
         self.slots: list[Slot | None] = []
+        modules = module, *members
         self._children = dict(internals.children_of(module))
-        self._weights = [internals.parameters_of(member) for member in members]
         self._places = [
             (weights, name, type(None) if weight is None else weakref.ref(weight))
-            for weights in self._weights
+            for weights in map(internals.parameters_of, members)
             for name, weight in weights.items()
         ]
-        self._hooks = internals.hooks_on([module, *members])
-        self._readers = [_reader_for(type(member)) for member in (module, *members)]
+        self._hooks = internals.hooks_on(modules)
+        self._kinds, self._attributes = set(map(type, modules)), [*map(vars, modules)]
+        self._code = self._code_now()
+        self._readers = [
+            operator.attrgetter("__class__", *getattr(each, "__constants__", ()))
+            for each in modules
+        ]
         self._settings = self._settings_of(module, path)
 
     @property
@@ -80,58 +80,58 @@ class Chain:
         """In order; None for a bias that is left out."""
         return [weights[name] for weights, name, _ in self._places]
 
-    def has_parts_of(self, module: nn.Module) -> bool:
+    def is_of(self, module: nn.Module) -> bool:
+        """Whether a call would run the same code on the same weights."""
         for weights, name, reference in self._places:
             if weights.get(name) is not reference():  # as under `functional_call`
                 return False
-        return internals.children_of(module) == self._children and not any(self._hooks)
+        is_same = internals.children_of(module) == self._children and self._code_now() == self._code
+        return is_same and not any(self._hooks)
 
     def has_settings_of(self, module: nn.Module, path: str) -> bool:
-        """The other half of the test, for which once in a section is enough."""
-        weights = map(internals.parameters_of, _members_of(module))
-        is_same = all(map(operator.is_, weights, self._weights))
-        return is_same and self._settings_of(module, path) == self._settings
+        """Only a replay depends on these, so once in a section is enough."""
+        return self._settings_of(module, path) == self._settings
+
+    def _code_now(self) -> list[object]:
+        # A module that is given a `forward` of its own, or is compiled, has one more attribute.
+        return [*map(internals.functions_in_call, self._kinds), *map(len, self._attributes)]
 
     def _settings_of(self, module: nn.Module, path: str) -> list[object]:
         modules = module, *_members_of(module)
-        # A module that is given a `forward` of its own, or is compiled, has one more attribute.
-        counts = map(len, map(vars, modules))
-        return [path, *map(operator.call, self._readers, modules), *counts]
+        weights = map(id, map(internals.parameters_of, modules))
+        return [path, *map(operator.call, self._readers, modules), *weights]
 
 
-def run(module: nn.Module, args: Sequence[Tensor], kwargs: object) -> Tensor:
-    """Call a chain. It has no hooks, so this is all that the calls of its modules would do."""
-    (x,) = args
-    try:
-        for member in internals.children_of(module).values() or (module,):
-            x = member.forward(x)
-        return x
-    except Exception:
-        del x
-    return module(*args)  # type: ignore[no-any-return]  # which raises from its usual frames
-
-
-def is_chain(module: nn.Module, kinds: frozenset[type]) -> bool:
+def is_chain(module: nn.Module) -> bool:
     has_weight = False
     for member in _members_of(module):
-        kind = type(member)
-        is_plain = kind in kinds and not (kind is nn.Sequential or internals.children_of(member))
-        if not (is_plain and internals.runs_only_forward(member)):
+        if type(member) not in _STANDARD or internals.children_of(member):
             return False
         if vars(member).get("inplace") and not has_weight:
             return False  # it would write to the input
         if vars(member).get("dim", 0) is None:
             return False  # it would warn from its caller's line
-        for weight in internals.parameters_of(member).values():
-            if weight is not None and type(weight) is not nn.Parameter:
+        for name, weight in internals.parameters_of(member).items():
+            if name in vars(member) or type(weight) not in (nn.Parameter, type(None)):
                 return False
             has_weight |= weight is not None
-    return has_weight and internals.runs_only_forward(module)
+    return has_weight and all(map(internals.runs_only_forward, (module, *_members_of(module))))
 
 
-def _reader_for(kind: Any) -> Callable[[nn.Module], object]:
-    """Of its class, which a parametrization changes, and the settings that its `forward` reads."""
-    return operator.attrgetter("__class__", *getattr(kind, "__constants__", ()))
+def run(module: nn.Module, args: Sequence[Tensor], kwargs: object) -> Any:
+    """All that the call of a chain does. What that saves pays for taping it."""
+    (x,) = args
+    try:
+        for member in internals.children_of(module).values() or (module,):
+            if type(member) is nn.Linear:  # whose `forward` is slow to find the weights
+                weights = internals.parameters_of(member)
+                x = nn.functional.linear(x, weights["weight"], weights["bias"])
+            else:
+                x = member.forward(x)
+        return x
+    except Exception:
+        del x
+    return module(*args)  # which raises from its usual frames
 
 
 def _members_of(module: nn.Module) -> Sequence[nn.Module]:

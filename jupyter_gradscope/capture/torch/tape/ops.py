@@ -59,9 +59,6 @@ class OpTape:
         #: Where the losses of earlier gradient calls were made.
         self.loss_sites: set[object] = set()
         self._begin_untracked()
-        self._standard = layers.standard_kinds()
-        #: The kinds of module that `call_module` may tape whole.
-        self.heads = layers.HEADS & self._standard
         self._chains = ByIdentity[nn.Module, layers.Chain]()
         #: The ids of those that this section has found to be none.
         self._no_chains: set[int] = set()
@@ -201,10 +198,10 @@ class OpTape:
         number = tape.section.number
         if not (
             chain
-            and chain.has_parts_of(module)
+            and chain.is_of(module)
             and (chain.section == number or chain.has_settings_of(module, position.scope))
         ):
-            if not layers.is_chain(module, self._standard):
+            if not layers.is_chain(module):
                 self._no_chains.add(id(module))
                 return None
             variables = self._hooks.variables

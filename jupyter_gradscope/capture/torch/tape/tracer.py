@@ -15,6 +15,7 @@ from ...core.patches import Around, surround
 from .. import internals, norms
 from ..hooks.layer import Hooks
 from ..hooks.tracer import Args, Keywords, Proceed, Tracer
+from . import layers
 from .callbacks import Callbacks
 from .gradients import Gradients
 from .ops import OpTape
@@ -27,6 +28,8 @@ from .writes import Writes
 
 
 class TapeTracer(Tracer):
+    whole = layers.HEADS
+
     def __init__(self, hooks: Hooks) -> None:
         self._hooks = hooks
         self._recorder = hooks.recorder
@@ -42,7 +45,6 @@ class TapeTracer(Tracer):
             hooks, ops, callbacks, weights, writes, updates, side_checks, replayer
         )
         writes.catch_up = updates.catch_up
-        self.whole = ops.heads
         # The hooks call these for every op, so they go to their parts without a stop here.
         vars(self).update(
             call_op=ops.call_op,
