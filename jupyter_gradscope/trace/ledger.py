@@ -78,7 +78,7 @@ class Ledger:
                 account = accounts.get(variable) or self._open(variable)
                 account.held += 1
                 account.optimizer = optimizer
-                if gradient is not None:
+                if gradient is not None or not optimizer:
                     account.applied += 1
                 account.moved = account.moved or size != 0
             return

@@ -59,7 +59,7 @@ class LightGradients(_Rows[Gradient]):
 
 @dataclass(eq=False)
 class LightChanges(_Rows[Change]):
-    """Norms. A back end makes a list of them if one is not finite, so these need no second look."""
+    """Norms. An update that has left something not finite has a list of changes instead."""
 
     variables: list[Variable]
     forms: Sequence[Form]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....trace import Array, Change, Pass, Update, Value, Variable, intended, probe
+from ....trace import Array, Change, LightChanges, Pass, Update, Value, Variable, intended, probe
 from ....trace.parameter_history import MAX_COMPARED
 from ...core.protocols import Lost
 from ...core.recorder import Recorder
@@ -124,7 +125,8 @@ class Updates:
             update.changes = measure(written, derived)
             if optimizer := self._identify(first.call):
                 optimizer.sign(update)
-            self._explain(update, written)
+            if type(update.changes) is not LightChanges:
+                self._explain(update, written)
             if self._in_full and intended.is_due(self._recorder.trace.now):
                 self._find_intended(update, written)
         for variable, note in notes.items():
@@ -147,7 +149,7 @@ class Updates:
 
     def _light_changes(
         self, written: dict[Variable, _Written], derived: dict[Variable, _Derived]
-    ) -> list[Change]:
+    ) -> Sequence[Change]:
         olds = {v: d.array for v, d in derived.items() if _is_like(d.array, written[v].after)}
         note_of = self._call_log.note_of
         unknown = [v for v, old in olds.items() if self._norms.get(v, (0,))[0] is not note_of(old)]
@@ -158,6 +160,14 @@ class Updates:
         found = light.norms_and_distances(arrays, [*olds.values()], [positions[v] for v in olds])
         norms, sizes = map(iter, found)
         self._norms.update((variable, (None, next(norms))) for variable in unknown)
+        targets = [target for variable in olds if (target := derived[variable].value)]
+        if len(targets) == len(written) and math.isfinite(sum(map(sum, found))):
+            before = [self._norms[variable][1] for variable in written]
+            after = [found[0][position] for position in positions.values()]
+            applied = [g.norm if (g := derived[v].gradient) else None for v in written]
+            for (variable, each), norm in zip(written.items(), after, strict=True):
+                self._norms[variable] = note_of(each.after), norm
+            return LightChanges([*written], targets, before, applied, after, found[1])
 
         def measure(array: Tensor) -> Value:
             value = values.of_norm(array, next(norms))
@@ -166,13 +176,13 @@ class Updates:
 
         changes = []
         for variable, each in written.items():
-            after = measure(each.after)
+            new = measure(each.after)
             state = {name: measure(array) for name, array in each.state.items()}
-            change = Change(variable, None, derived[variable].gradient, after, state)
+            change = Change(variable, None, derived[variable].gradient, new, state)
             if variable in olds:
-                change.before = Value.of_norm(after.shape, after.dtype, self._norms[variable][1])
+                change.before = Value.of_norm(new.shape, new.dtype, self._norms[variable][1])
                 change.size = next(sizes)
-            self._norms[variable] = note_of(each.after), after.norm or 0.0
+            self._norms[variable] = note_of(each.after), new.norm or 0.0
             changes.append(change)
         return changes
 
