@@ -5,6 +5,9 @@ import pstats
 
 import pytest
 
+import jupyter_gradscope
+from jupyter_gradscope.source import is_own
+
 pytest.importorskip("torch")
 
 
@@ -28,3 +31,24 @@ def test_four_times_the_size_is_at_most_five_times_the_work(notebook, program):
     notebook.run("import torch\ndef descend(x, n): return descend(x * 1.0, n - 1) if n else x")
     _, small, large = (calls_made(notebook, program(size)) for size in (2, 50, 200))
     assert large <= 5 * small
+
+
+def test_a_light_step_takes_few_calls_for_each_weight(monkeypatch):
+    import torch
+
+    def own_calls(depth):
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(depth)))
+        optimizer, profile = torch.optim.SGD(model.parameters(), 0.01), cProfile.Profile()
+        with jupyter_gradscope.watch():
+            for step in range(10):
+                if step == 6:
+                    profile.enable()
+                optimizer.zero_grad()
+                model(torch.ones(4)).square().sum().backward()
+                optimizer.step()
+            profile.disable()
+        rows = pstats.Stats(profile).stats.items()
+        return sum(row[1] for (filename, *_), row in rows if is_own(filename)) / 4
+
+    monkeypatch.setenv("JUPYTER_GRADSCOPE_RESTORE_MB", "0")  # its copies are spaced by time
+    assert (own_calls(12) - own_calls(2)) / 20 <= 3

@@ -93,7 +93,6 @@ RUN_REPLICAS = mirrored_run, "_call_for_each_replica"
 MERGE_REPLICAS = mirrored_run._MirroredReplicaContext, "_merge_call"
 REDUCE_REPLICAS = distribute_lib.StrategyExtendedV2, "batch_reduce_to"
 GATHER_REPLICAS = distribute_lib.StrategyExtendedV2, "_batch_gather_to"
-V1_OPTIMIZER = v1_optimizer.Optimizer
 
 executing_eagerly: Callable[[], bool] = context.executing_eagerly
 default_graph: Callable[[], Graph] = ops.get_default_graph
