@@ -4,13 +4,15 @@ import copy
 import gc
 import traceback
 import weakref
+from collections import OrderedDict
 
 import pytest
 
 from jupyter_gradscope import GradientError, watch
 
 torch = pytest.importorskip("torch")
-nn = torch.nn
+from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 
 def build():
@@ -26,8 +28,14 @@ def patching(owner, name):
     return lambda _, patch: patch.setattr(owner, name, doubling(getattr(owner, name)))
 
 
+def hook_after_clearing(model, _):
+    model[1]._forward_hooks = OrderedDict()
+    model[1].register_forward_hook(lambda module, given, out: out + 1)
+
+
 CHANGES = {
     "a hook": lambda model, _: model[1].register_forward_hook(lambda m, given, out: out + 1),
+    "a hook in a new dictionary": hook_after_clearing,
     "a hook on the whole": lambda model, _: model.register_forward_pre_hook(lambda m, x: -x[0]),
     "a layer's forward": lambda model, _: setattr(model[0], "forward", doubling(model[0].forward)),
     "the whole's forward": lambda model, _: setattr(model, "forward", doubling(model.forward)),
@@ -80,6 +88,34 @@ def test_an_error_comes_from_the_usual_frames():
         assert failure() == expected
 
 
+@pytest.mark.parametrize("kind", [OSError, RuntimeError])
+def test_an_error_that_comes_only_once_is_not_lost(kind):
+    packed = []
+
+    def pack(tensor):
+        packed.append(tensor.shape)
+        if len(packed) == 2:
+            raise kind("the disk is full")
+        return tensor
+
+    saving = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    with watch(), saving, pytest.raises(kind, match="the disk is full"):
+        build()(torch.ones(1, 3))
+    assert len(packed) == 2
+
+
+def test_a_checkpoint_may_cut_its_recomputation_short():
+    def slope():
+        x = torch.ones(2, 3, requires_grad=True)
+        loss = checkpoint(build(), x, use_reentrant=False).square().sum()
+        torch.autograd.backward(torch.autograd.graph.get_gradient_edge(loss), torch.ones(()))
+        return x.grad.tolist()
+
+    expected = slope()
+    with watch():
+        assert slope() == expected
+
+
 def test_a_replay_has_the_settings_of_its_own_step():
     model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
     optimizer = torch.optim.SGD(model.parameters(), 0)
@@ -94,12 +130,17 @@ def test_a_replay_has_the_settings_of_its_own_step():
     assert (finding.op, finding.step) == ("layer_norm", 3)
 
 
-def test_a_model_that_is_deleted_is_freed():
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_model_or_layer_that_is_dropped_is_freed(whole):
     with watch():
         model = build()
         model(torch.ones(1, 3)).sum().backward()
         weight = weakref.ref(model[0].weight)
-        del model
+        if whole:
+            del model
+        else:
+            model[0] = nn.Sequential(nn.Dropout(), nn.Linear(3, 5))
+            model(torch.ones(1, 3))
         gc.collect()
         assert weight() is None
 

@@ -302,3 +302,10 @@ def test_a_restore_rewinds_a_scheduler_that_overrides_step(make):
         first = list(rates())
     report.restore()
     assert list(rates()) == first
+
+
+def test_a_layer_that_fills_a_view_of_its_weight_may_be_built_under_a_stop():
+    with pytest.raises(GradientError) as caught, check(stop=True):
+        table = nn.Embedding(5, 3, padding_idx=0)
+        (table(torch.tensor([1, 2])) * 0).sqrt().sum().backward()
+    assert caught.value.report.findings[0].op == "sqrt"

@@ -55,7 +55,8 @@ _TRACING_MODES = (_C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY)
 #: The packages that call `torch.compile` themselves, and cannot do without it.
 _NEED_COMPILER = ("torch._higher_order_ops", "torch.export", "torch.nn.attention")
 _MODULE_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global_{name}") for name in _MODULE_HOOKS]
+_MODULE_GLOBALS = vars(torch.nn.modules.module)
+_global_hooks = operator.itemgetter(*(f"_global_{name}" for name in _MODULE_HOOKS))
 _own_hooks = operator.itemgetter(*(f"_{name}" for name in _MODULE_HOOKS))
 _WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
@@ -202,7 +203,7 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
     """Whether a call of it is a call of PyTorch's own `forward`, and no more but for our hook."""
     own, base = vars(module), torch.nn.Module.__module__
     changed = "forward" in own or "_compiled_call_impl" in own
-    if changed or any(_own_hooks(own)) or any(_GLOBAL_HOOKS):
+    if changed or has_hooks([own]):
         return False
     *functions, hook = functions_in_call(type(module))
     if not (isinstance(hook, FunctionType) and is_own(hook.__code__.co_filename)):
@@ -211,9 +212,9 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
     return homes == [type(module).__module__, base, base]
 
 
-def hooks_on(modules: Sequence[torch.nn.Module]) -> list[dict[int, Any]]:
-    """The dictionaries, which last, that get the hooks for their calls."""
-    return [*_GLOBAL_HOOKS, *(hooks for module in modules for hooks in _own_hooks(vars(module)))]
+def has_hooks(attributes: Sequence[dict[str, Any]]) -> bool:
+    """Whether a call of any of the modules that have these attributes runs a hook."""
+    return any(_global_hooks(_MODULE_GLOBALS)) or any(map(any, map(_own_hooks, attributes)))
 
 
 def without_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -135,7 +135,7 @@ class Forward(Tracer):
                 if was_updating and not (recorder.updating or recorder.stopped):
                     rollback.after_healthy_update()
                 outer = rollback.logging and not started.op.scope
-                if outer and isinstance(result, Tensor) and result.grad_fn is not None:
+                if outer and isinstance(graph.edge_of(result), tuple):
                     rollback.note_operands(args, started.op.site)
         except Exception as fault:
             recorder.give_up(fault)

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .. import internals
@@ -66,9 +67,8 @@ class Chain:
             for weights in map(internals.parameters_of, members)
             for name, weight in weights.items()
         ]
-        self._hooks = internals.hooks_on(modules)
-        self._kinds, self._attributes = set(map(type, modules)), [*map(vars, modules)]
-        self._code = self._code_now()
+        self._kinds = set(map(type, modules))
+        self._code = self._code_of(module)
         self._readers = [
             operator.attrgetter("__class__", *getattr(each, "__constants__", ()))
             for each in modules
@@ -85,16 +85,23 @@ class Chain:
         for weights, name, reference in self._places:
             if weights.get(name) is not reference():  # as under `functional_call`
                 return False
-        is_same = internals.children_of(module) == self._children and self._code_now() == self._code
-        return is_same and not any(self._hooks)
+        is_same = internals.children_of(module) == self._children
+        return is_same and self._code_of(module) == self._code
 
     def has_settings_of(self, module: nn.Module, path: str) -> bool:
         """Only a replay depends on these, so once in a section is enough."""
         return self._settings_of(module, path) == self._settings
 
-    def _code_now(self) -> list[object]:
-        # A module that is given a `forward` of its own, or is compiled, has one more attribute.
-        return [*map(internals.functions_in_call, self._kinds), *map(len, self._attributes)]
+    def _code_of(self, module: nn.Module) -> list[object]:
+        modules = module, *self._children.values()
+        attributes = [*map(vars, modules)]
+        return [
+            internals.has_hooks(attributes),
+            *map(type, modules),
+            *map(internals.functions_in_call, self._kinds),
+            # A module that is given a `forward` of its own, or is compiled, has one more.
+            *map(len, attributes),
+        ]
 
     def _settings_of(self, module: nn.Module, path: str) -> list[object]:
         modules = module, *_members_of(module)
@@ -129,9 +136,20 @@ def run(module: nn.Module, args: Sequence[Tensor], kwargs: object) -> Any:
             else:
                 x = member.forward(x)
         return x
-    except Exception:
-        del x
-    return module(*args)  # which raises from its usual frames
+    except RuntimeError as error:
+        if type(error) is RuntimeError:
+            _give_usual_frames(error, module, args)
+        raise
+
+
+def _give_usual_frames(error: RuntimeError, module: nn.Module, args: Sequence[Tensor]) -> None:
+    """A wrong shape or dtype raises again. Without gradients, no hook of autograd's runs twice."""
+    try:
+        with torch.no_grad():
+            module(*args)
+    except RuntimeError as again:
+        if again.args == error.args:
+            error.__traceback__ = again.__traceback__
 
 
 def _members_of(module: nn.Module) -> Sequence[nn.Module]:

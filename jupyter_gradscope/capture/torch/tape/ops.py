@@ -203,6 +203,7 @@ class OpTape:
         ):
             if not layers.is_chain(module):
                 self._no_chains.add(id(module))
+                self._chains.pop(module, None)
                 return None
             variables = self._hooks.variables
             chain = self._chains[module] = layers.Chain(module, position.scope, variables)
