@@ -175,9 +175,7 @@ class Gradients:
             return replayer.at_call(light, entry, *damage) if suspect else light
         course = self._recorder.trace.courses.get(site)
         since = course.count - self._last_snapshot.setdefault(site, course.count) if course else 0
-        due = course is None or (
-            light.final and since >= CALLS_PER_SNAPSHOT and course.snapshot_due
-        )
+        due = course is None or (light.final and course.snapshot_due and self._may_replay(since))
         if not (suspect or due or site not in self.proven or entry is None):
             if light.final:
                 replayer.hold(light, entry)
@@ -193,6 +191,13 @@ class Gradients:
         self._note_replay(site, not full.light)
         full.lost = full.lost if suspect else ""
         return full
+
+    def _may_replay(self, calls_since: int) -> bool:
+        """Ops without a gradient make a replay dearer, and add nothing to its snapshot."""
+        if calls_since < CALLS_PER_SNAPSHOT:
+            return False
+        tracked = [entry.grad_enabled for entry in self._ops.tape.section.entries]
+        return 2 * sum(tracked) >= len(tracked) or calls_since >= 2 * CALLS_PER_SNAPSHOT
 
     def _note_replay(self, site: Site, agreed: bool) -> None:
         self.mismatches += not agreed

@@ -124,7 +124,7 @@ class OpTape:
         entry = Entry(
             function,
             kind,
-            [*map(refer, args)],
+            (refer(args[0]),) if len(args) == 1 else (*map(refer, args),),
             {key: refer(argument) for key, argument in kwargs.items()} if kwargs else kwargs,
             site,
             self._position.scope,
@@ -211,7 +211,7 @@ class OpTape:
             chain.section, chain.slots = number, [*map(tape.refer, chain.weights)]
         assert position.site is not None
         entry = self.entry(chain.layers, layers.LAYERS, args, _NO_KEYWORDS, position.site)
-        entry.args.append(chain.slots)
+        entry.args += (chain.slots,)
         return entry
 
     def _begin(
