@@ -33,6 +33,17 @@ def test_four_times_the_size_is_at_most_five_times_the_work(notebook, program):
     assert large <= 5 * small
 
 
+def test_a_tensor_that_many_ops_read_costs_the_same_for_each(notebook):
+    def reading(count):
+        return f"w = torch.ones({count}, requires_grad=True)\n" + (
+            "torch.stack([w[n] for n in range(len(w))]).sum().backward()"
+        )
+
+    notebook.run("import torch")
+    _, small, large = (calls_made(notebook, reading(count)) for count in (2, 250, 1000))
+    assert large <= 4.5 * small
+
+
 def test_a_light_step_takes_few_calls_for_each_weight(monkeypatch):
     import torch
 

@@ -123,9 +123,9 @@ def _check(trace: Trace, call: Pass, op: Op, consumers: dict[Value, list[Op]]) -
             call=call,
             subject=first.outputs[0],
         )
+    is_wrong = op.name in _OF_LOG_PROBABILITIES and scores.tracked and _above(scores, 0)
     # `nll_loss` also serves to pick out logits, beside their `logsumexp`.
-    is_whole_loss = not any(reader.name == "logsumexp" for reader in consumers[scores])
-    if op.name in _OF_LOG_PROBABILITIES and scores.tracked and _above(scores, 0) and is_whole_loss:
+    if is_wrong and not any(reader.name == "logsumexp" for reader in consumers[scores]):
         mechanism, evidence = Mechanism.WRONG_SCALE, NotLogarithms(op)
     elif logits := _clipped_logits(op, consumers):
         mechanism, evidence, scores = Mechanism.WRONG_SCALE, NotProbabilities(logits), logits
