@@ -10,7 +10,6 @@ import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any, Protocol, TypeVar
 
 from .graph import Change, Gradient, Value, Variable
@@ -70,12 +69,19 @@ class LightChanges(_Rows[Change]):
     sizes: list[float]
     #: Empty if all are in the first.
     groups: Sequence[int] = ()
+    #: The optimizer's, from a back end that measures it.
+    states: Sequence[dict[str, Value]] = ()
 
     def _make(self) -> Iterator[Change]:
-        numbers = self.before, self.gradients, self.after, self.sizes, self.groups or repeat(0)
-        rows: Iterator[Any] = zip(self.variables, self.forms, *numbers, strict=False)
-        for variable, form, before, gradient, after, size, group in rows:
+        for n, (variable, form) in enumerate(zip(self.variables, self.forms, strict=True)):
             value = functools.partial(Value.of_norm, form.shape, form.dtype)
-            applied = None if gradient is None else value(gradient)
-            old, new = value(before, variable), value(after, variable)
-            yield Change(variable, old, applied, new, size=size, group=group)
+            gradient = self.gradients[n]
+            yield Change(
+                variable,
+                value(self.before[n], variable),
+                None if gradient is None else value(gradient),
+                value(self.after[n], variable),
+                self.states[n] if self.states else {},
+                self.sizes[n],
+                self.groups[n] if self.groups else 0,
+            )

@@ -163,11 +163,13 @@ class Updates:
         targets = [target for variable in olds if (target := derived[variable].value)]
         if len(targets) == len(written) and math.isfinite(sum(map(sum, found))):
             before = [self._norms[variable][1] for variable in written]
-            after = [found[0][position] for position in positions.values()]
             applied = [g.norm if (g := derived[v].gradient) else None for v in written]
-            for (variable, each), norm in zip(written.items(), after, strict=True):
-                self._norms[variable] = note_of(each.after), norm
-            return LightChanges([*written], targets, before, applied, after, found[1])
+            after, states = [], []
+            for variable, each in written.items():
+                after.append(next(norms))
+                states.append({k: values.of_norm(x, next(norms)) for k, x in each.state.items()})
+                self._norms[variable] = note_of(each.after), after[-1]
+            return LightChanges([*written], targets, before, applied, after, found[1], (), states)
 
         def measure(array: Tensor) -> Value:
             value = values.of_norm(array, next(norms))

@@ -124,7 +124,8 @@ class Backward:
         """What ran, and what was asked for, may explain the exception."""
         if self._recorder.tracing:
             targets = (target for target in args[4] if isinstance(target, Tensor))
-            self._results += (Gradient(self._values.read(target), None) for target in targets)
+            asked = (Gradient(self._values.read(target), None) for target in targets)
+            call.gradients = [*call.gradients, *asked]
         self._probe_norms()
         self._recorder.add_pass(call)
 

@@ -60,7 +60,9 @@ class Weights:
         self._variables = variables
         self._known = ByIdentity[Tensor, Weight]()
         self._lists: dict[tuple[int, ...], WeightList] = {}
+        # PyTorch cannot move a sharded weight while it has a weak reference.
         recorder.on_release(self._known.clear)
+        recorder.on_release(self._lists.clear)
 
     def of(self, tensor: Tensor) -> Weight | None:
         """None where its numbers cannot be read."""
