@@ -108,7 +108,7 @@ def test_a_checkpoint_may_cut_its_recomputation_short():
     def slope():
         x = torch.ones(2, 3, requires_grad=True)
         loss = checkpoint(build(), x, use_reentrant=False).square().sum()
-        torch.autograd.backward(torch.autograd.graph.get_gradient_edge(loss), torch.ones(()))
+        torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones(())])
         return x.grad.tolist()
 
     expected = slope()
