@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..trace import LightChanges, Segment, Trace, Update
+from ..trace import Segment, Trace, Update
 from . import hindsight, ranking, thresholds, trials
 from .detectors import DETECTORS, NUMERIC, NUMERIC_NOTES, nonfinite
 from .detectors.detector import Detector
@@ -153,8 +153,6 @@ def _is_routine(segment: Segment) -> bool:
     """Whether its light calls and its update hold nothing worth a second look."""
     if segment.ops or segment.failure or segment.alarm:
         return False
-    for call in segment.passes:
-        if call.lost or not call.light:
-            return False
-    update = segment.update
-    return not update or type(update.changes) is LightChanges or not nonfinite.spoiled_by(update)
+    if any(call.lost or not call.light for call in segment.passes):
+        return False
+    return not (segment.update and nonfinite.spoiled_by(segment.update))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ..capture.core.recorder import Guard
 from ..diagnose import Diagnosis, Examiner, Kind, Mechanism, Severity
 from ..report.operands import Sighting, sight
 from ..trace import Trace
@@ -19,16 +20,11 @@ class Faults:
     def __init__(self) -> None:
         self.first: Exception | None = None
 
-    def contained(self) -> Faults:
-        return self
+    def contained(self) -> Guard:
+        return Guard(self.note)
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, fault: BaseException | None, entry: object) -> bool:
-        if isinstance(fault, Exception):
-            self.first = self.first or fault
-        return isinstance(fault, Exception)
+    def note(self, fault: Exception) -> None:
+        self.first = self.first or fault
 
 
 class Analysis:
@@ -50,11 +46,8 @@ class Analysis:
     @property
     def damage(self) -> Diagnosis | None:
         """The cause of a fresh NaN or inf that matters, which may be a divergence."""
-        for each in self.fresh:
-            is_damage = each.kind is Kind.NONFINITE or each.ends_in_damage
-            if is_damage and each.severity is Severity.ERROR:
-                return each
-        return None
+        errors = (each for each in self.fresh if each.severity is Severity.ERROR)
+        return next((e for e in errors if e.kind is Kind.NONFINITE or e.ends_in_damage), None)
 
     @property
     def diverged(self) -> bool:
@@ -69,7 +62,7 @@ class Analysis:
         if new := self._examiner.examine(trace):
             trace.pin()
             self._repair(new, trace)
-        if [call for call in trace.latest.passes if not call.light] and trace.has_new_course:
+        if not all(call.light for call in trace.latest.passes) and trace.has_new_course:
             with self._faults.contained():
                 from .. import repair
 

@@ -251,7 +251,7 @@ class Check:
                 self._keeper.note(framework, thing)
             except Exception as fault:
                 self._keeper_failed = True
-                self._faults.first = self._faults.first or fault
+                self._faults.note(fault)
 
     def _keep_snapshot(self) -> None:
         if self._recorder.device_lost:

@@ -41,7 +41,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_in_worker)
 
 
-class _Guard:
+class Guard:
+    """Inside `with`, an exception goes to `give_up` and no further."""
+
     def __init__(self, give_up: Callable[[Exception], None]) -> None:
         self._give_up = give_up
 
@@ -103,7 +105,7 @@ class Recorder:
         #: and updates, so that the steps are still counted.
         self.tracing = False
         #: Our own work runs inside `with guard:`, which turns its exceptions into `give_up`.
-        self.guard = _Guard(self.give_up)
+        self.guard = Guard(self.give_up)
         self._examine = examine
         self._triage = triage
         #: Counts segments, for back ends that keep something for the length of one.
@@ -326,7 +328,7 @@ class Recorder:
             self.live = self._open and not (self._examining or self._paused)
 
     def _begin_segment(self) -> None:
-        self._segment = Segment(self.trace.now, [], [])
+        self._segment = Segment(self.trace.now)
         #: The changes of its update, if that is written by hand.
         self._writes: list[Change] = []
         self.segment_number += 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import filterfalse
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +29,7 @@ class Rollback:
 
     def keep(self, stores: Iterable[Store]) -> None:
         """Called before these are written."""
-        if new := [*filterfalse(self.priors.__contains__, stores)]:
+        if new := [store for store in stores if store not in self.priors]:
             self.priors.update(read_contents(new))
 
     def begin_step(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _SETTINGS = "lr", "eps", "momentum", "weight_decay", "beta1", "beta2"
-_GRADIENT = operator.attrgetter("grad")
+grad_of = operator.attrgetter("grad")
 
 
 class KerasOptimizer:
@@ -43,7 +43,7 @@ def gradients_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor 
     """As the step has applied them."""
     if isinstance(optimizer, KerasOptimizer):
         return [*map(optimizer.gradients.get, parameters)]
-    return [*map(_GRADIENT, parameters)]
+    return [*map(grad_of, parameters)]
 
 
 def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from ...trace import (
     Change,
     Failure,
     Gradient,
+    LightChanges,
     Op,
     Pass,
     Phase,
@@ -272,6 +273,8 @@ def _in_buffers(trace: Trace) -> Iterator[Diagnosis]:
 
 
 def spoiled_by(update: Update) -> list[Change]:
+    if type(update.changes) is LightChanges:
+        return []
     return [
         change
         for change in update.changes

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 import re
 import sys
 import threading
@@ -215,11 +214,9 @@ class Functions:
     ) -> list[Any]:
         """The values of the arguments, as they are before the call."""
         stage = self._stage
-        things: list[Any] = stage.stores.of_handles(args) if stores else [None] * len(args)
-        owed = []
-        for position in itertools.compress(itertools.count(), [*map(operator.not_, things)]):
-            things[position] = later = Later(args[position])
-            owed.append((later, position in wanted))
+        known = stage.stores.of_handles(args) if stores else [None] * len(args)
+        things = [store or Later(arg) for store, arg in zip(known, args, strict=True)]
+        owed = [(thing, i in wanted) for i, thing in enumerate(things) if type(thing) is Later]
         stage.later(self._fill, owed, idle=None if in_step else [later.tensor for later, _ in owed])
         return things
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,9 +44,6 @@ class Gauges:
         self.items: list[Gauge] = []
         #: That of the vector which carries them.
         self.dtype = tf.float32
-        #: A gauge gives half the sum of squares, which TensorFlow computes in one kernel.
-        self._factors: list[float] = []
-        self._powers: list[float] = []
         self._readings: dict[tuple[int, int], Reading] = {}
 
     def add(self, source: Any, minus: Any = None) -> Reading | None:
@@ -65,15 +61,14 @@ class Gauges:
         exact = minus is None and dtype.is_floating and math.prod(shape) == 1
         self._readings[key] = reading = Reading(len(self.items), shape, NUMERIC[dtype], exact)
         self.items.append(Gauge(source, dtype, minus, exact))
-        self._factors.append(1.0 if exact else 2.0)
-        self._powers.append(1.0 if exact else 0.5)
         if dtype.real_dtype == tf.float64:
             self.dtype = tf.float64
         return reading
 
     def numbers_in(self, gauged: list[float]) -> list[float]:
-        """The norms and the exact numbers."""
-        return [*map(math.pow, map(operator.mul, gauged, self._factors), self._powers)]
+        """A gauge gives half the sum of squares, which TensorFlow computes in one kernel."""
+        pairs = zip(self.items, gauged, strict=True)
+        return [number if gauge.exact else math.sqrt(2 * number) for gauge, number in pairs]
 
     def read(self) -> list[float]:
         """The numbers of eager tensors, with one read-back for each accelerator."""

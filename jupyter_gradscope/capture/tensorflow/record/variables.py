@@ -81,8 +81,8 @@ def read_contents(stores: Iterable[Store]) -> dict[Store, Tensor]:
     """What these hold now, with one op for each device. Those without a value are left out."""
     groups = defaultdict[str, dict[Store, Tensor]](dict)
     for store in stores:
-        if store._handle is not None and store.source() is not None:
-            groups[store.device][store] = store._handle
+        if (handle := store.handle) is not None:
+            groups[store.device][store] = handle
     contents: dict[Store, Tensor] = {}
     for group in groups.values():
         types = [store.type_number for store in group]

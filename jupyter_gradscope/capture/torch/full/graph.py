@@ -113,11 +113,11 @@ def _leaf_at(node: Node) -> int | None:
 
 
 def nodes_below(roots: Sequence[Node]) -> list[Node]:
-    seen: dict[Node, None] = dict.fromkeys((None, *roots))
-    pending = list(seen)[1:]
+    seen = dict.fromkeys(roots)
+    pending = list(seen)
     while pending:
         for node, _ in pending.pop().next_functions:
-            if node not in seen:
+            if node is not None and node not in seen:
                 seen[node] = None
                 pending.append(node)
-    return list(seen)[1:]
+    return list(seen)

@@ -20,6 +20,7 @@ from .. import internals, measure, norms
 from ..full import graph
 from ..hooks.layer import Hooks
 from ..hooks.tracer import Args, Keywords, Proceed
+from ..optimizers import grad_of
 from .callbacks import Callbacks
 from .ops import OpTape
 from .replayer import Replayer
@@ -29,8 +30,6 @@ from .tape import Entry
 from .updates import Updates
 from .weights import Weights, with_gradients
 from .writes import Writes
-
-_GRADIENT = operator.attrgetter("grad")
 
 
 @dataclass(slots=True)
@@ -238,7 +237,7 @@ class Gradients:
         """The targets, and for each its gradient, that gradient's norm, or None."""
         if not result:
             leaves = [*call.leaves.values()]
-            return leaves, [*map(call.shares.get, call.leaves, map(_GRADIENT, leaves))]
+            return leaves, [*map(call.shares.get, call.leaves, map(grad_of, leaves))]
         pairs = [(t, g) for t, g in zip(args[4], result, strict=True) if isinstance(t, Tensor)]
         gradients = [g if g is None else internals.unwrap(g) for _, g in pairs]
         if all(g is None or norms.is_measurable(g) for g in gradients):
@@ -249,5 +248,5 @@ class Gradients:
 
 def _are_fresh(leaves: list[Tensor]) -> bool:
     """Whether `.grad` will hold just what the coming call computes."""
-    is_set = map(operator.is_not, map(_GRADIENT, leaves), itertools.repeat(None))
+    is_set = map(operator.is_not, map(grad_of, leaves), itertools.repeat(None))
     return not (any(is_set) or any(map(internals.hooks_after_grad, leaves)))

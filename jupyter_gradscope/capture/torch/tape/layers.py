@@ -44,7 +44,10 @@ class Layer(NamedTuple):
 
 
 class Chain:
-    """A standard layer with weights, or a plain sequence that has one. It does not hold itself."""
+    """A standard layer with weights, or a plain sequence that has one.
+
+    It has no reference to that module, so that a table of chains lets the module go.
+    """
 
     def __init__(self, module: nn.Module, path: str, variables: Variables) -> None:
         members = _members_of(module)
