@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from statistics import median
 
 from ..trace import Course, Trace
@@ -10,12 +11,13 @@ from .keeper import Keeper
 
 #: Steps for which a copy's run must stay calm before the copy is trusted.
 PROBATION = 10
-#: Copying may take this share of the run's time.
+#: Copying may take this share of the steps' time. A pause, in which nothing is learned, has no say.
 TIME_SHARE = 0.01
 #: A calm call's loss and gradient norm are within these factors of their recent medians.
 CALM_LOSS = 2.0
 CALM_GRADIENT = 3.0
 RECENT_CALLS = 100
+_RECENT_UPDATES = 9
 
 
 class Schedule:
@@ -24,7 +26,10 @@ class Schedule:
         #: The step of the copy that is on probation, or else of the last one.
         self._step = 0
         self._on_probation = False
-        self._not_before = 0.0
+        self._cost = 0.0
+        #: The latest update that was heard of, when that was, and seconds per step before it.
+        self._clock = 0, time.perf_counter()
+        self._paces = deque([0.0], _RECENT_UPDATES)
         #: After an alarm: the losses to which the run must return, by course.
         self._ceilings: dict[Course, float] = {}
 
@@ -38,6 +43,10 @@ class Schedule:
 
     def after_update(self, trace: Trace) -> None:
         step, update = trace.step_count, trace.latest.update
+        (earlier, then), start = self._clock, time.perf_counter()
+        if step > earlier:
+            self._clock = step, start
+            self._paces.append((start - then) / (step - earlier))
         if step < self._step + PROBATION:
             return
         if self._on_probation:
@@ -47,12 +56,12 @@ class Schedule:
                 self._ceilings.clear()
             else:
                 self._keeper.discard_draft()
-        elif (start := time.perf_counter()) >= self._not_before:
-            self._step = step
+        if (step - self._step) * median(self._paces) >= self._cost / TIME_SHARE:
+            start, self._step = time.perf_counter(), step
             if self._is_calm(trace):
                 self._keeper.draft(step - 1 if update and update.pending else step)
                 self._on_probation = True
-            self._not_before = start + (time.perf_counter() - start) / TIME_SHARE
+            self._cost = time.perf_counter() - start
 
     def _is_calm(self, trace: Trace) -> bool:
         for course in trace.courses.values():

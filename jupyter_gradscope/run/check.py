@@ -21,7 +21,7 @@ from ..restore import Keeper, Ticket
 from ..restore.snapshot import Snapshot
 from ..source import STAND_IN, Span, cells, is_own, is_users
 from ..source.positions import name_reloaded_files
-from ..trace import Failure, Trace
+from ..trace import Failure, Segment, Trace
 from .analysis import Analysis, Faults
 from .gaps import shortfalls
 from .steps import describe_gap
@@ -104,6 +104,7 @@ class Check:
             light=self._light,
             numeric=self._numeric,
             triage=Triage(),
+            after_gradient=self._note_position,
         )
         if _running and _running[-1]._thread != self._thread:
             self._recorder.add_blind_spot(
@@ -184,11 +185,17 @@ class Check:
             if innermost and _running:
                 _running[-1]._attach()
 
+    def _note_position(self, segment: Segment) -> None:
+        if self._stopping:
+            recorder = self._recorder
+            site = None if recorder.lagging else segment.passes[-1].site
+            try:
+                step = recorder.trace.step_of(segment.moment)
+                self._stops.note_gradient(step, site, self._keeper.step)
+            except Exception as fault:
+                self._faults.note(fault)
+
     def _examine(self, trace: Trace) -> Halt | None:
-        if self._stopping and (segment := trace.latest).passes:
-            site = None if self._recorder.lagging else segment.passes[-1].site
-            with self._faults.contained():
-                self._stops.note_gradient(trace.step_of(segment.moment), site, self._keeper.step)
         self._analysis.examine(trace)
         if not (self._stopping and self._analysis.fresh and (cause := self._fatal())):
             return None

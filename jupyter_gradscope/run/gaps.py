@@ -42,7 +42,7 @@ def _checked_code(recorder: Recorder, first_cell: int) -> Iterator[Scope]:
     """The code around the check, its cells or script, and what has called other frameworks."""
     for frame in frames_from(sys._getframe()):
         if is_users(frame.f_code.co_filename):
-            yield Scope(frame.f_code, {**frame.f_globals, **dict(locals_of(frame))})
+            yield Scope(frame.f_code, {**frame.f_globals, **locals_of(frame)})
     main = vars(sys.modules["__main__"])
     is_script = "__file__" in main and not cells.running_shell()
     script = read_file(main["__file__"]) if is_script else None

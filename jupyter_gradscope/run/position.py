@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-import numbers
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
+
+import numpy as np
 
 from ..source import Site, Span, is_users
 from ..source.places import origin_of
@@ -20,6 +21,7 @@ Position = list[tuple[str, int]]
 
 #: The methods in which Keras, Lightning and Transformers run their loops.
 _LIBRARY_LOOPS = ("fit", "train")
+_WHOLE = (int, np.integer)
 
 
 def describe(position: Position) -> str:
@@ -100,7 +102,7 @@ def _in_users_frame(frame: FrameType, names: list[str]) -> Position:
     shared = frame.f_globals
     # From Python 3.12 a comprehension gives even a module's frame variables of its own.
     has_own = frame.f_code.co_name != "<module>" or frame.f_locals is not shared
-    own = dict(locals_of(frame)) if has_own else {}
+    own = locals_of(frame) if has_own else {}
     return _whole([(name, own.get(name, shared.get(name))) for name in names])
 
 
@@ -120,7 +122,7 @@ def _counters(node: ast.AST, line: int) -> Iterator[str]:
 
 
 def _in_library_frame(frame: FrameType) -> Position:
-    own = dict(locals_of(frame))
+    own = locals_of(frame)
     trainer = own.get("self")
     if "keras" in str(frame.f_globals.get("__name__")):
         batch = own.get("begin_step", own.get("step"))
@@ -134,5 +136,5 @@ def _whole(pairs: list[tuple[str, object]]) -> Position:
     return [
         (name, int(value))
         for name, value in pairs
-        if name != "_" and isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if name != "_" and isinstance(value, _WHOLE) and type(value) is not bool
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator
+from itertools import repeat
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -24,7 +25,7 @@ def users_variables(frame: FrameType | None) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
     while frame is not None:
         if is_users(frame.f_code.co_filename):
-            found += [*locals_of(frame), *frame.f_globals.items()]
+            found += [*locals_of(frame).items(), *frame.f_globals.items()]
         frame = frame.f_back
     return [(name, thing) for name, thing in found if not name.startswith("_") and name != "self"]
 
@@ -35,7 +36,7 @@ def local_name_of(thing: object, frame: FrameType | None) -> str | None:
         frame = frame.f_back
     if frame is None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return None
-    found = (name for name, held in locals_of(frame) if held is thing)
+    found = (name for name, held in locals_of(frame).items() if held is thing)
     return next((name for name in found if not name.startswith("_") and name != "self"), None)
 
 
@@ -48,13 +49,12 @@ def attributes_of(thing: object) -> dict[str, Any]:
     return own if type(own) is dict and not issubclass(type(thing), ModuleType) else {}
 
 
-def locals_of(frame: FrameType) -> list[tuple[str, Any]]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
     scope, code = frame.f_locals, frame.f_code
-    items = list(scope.items())
+    own = dict(scope)
     # Before Python 3.13, reading a function's locals leaves a copy in its frame, which would keep
     # a whole graph alive. It is emptied unless a debugger or the user's `locals()` holds it too.
     is_copy = type(scope) is dict and code.co_flags & inspect.CO_OPTIMIZED
     if is_copy and sys.getrefcount(scope) <= 3 and sys.gettrace() is None:
-        for name in (*code.co_varnames, *code.co_cellvars):
-            scope.pop(name, None)
-    return items
+        list(map(scope.pop, code.co_varnames + code.co_cellvars, repeat(None)))
+    return own

@@ -78,7 +78,7 @@ def _named_by(frame: FrameType) -> Iterator[object]:
     code = frame.f_code
     names = {*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
     mentioned = set(code.co_names)
-    for name, thing in (*locals_of(frame), *frame.f_globals.items()):
+    for name, thing in (*locals_of(frame).items(), *frame.f_globals.items()):
         if name not in names:
             continue
         yield thing

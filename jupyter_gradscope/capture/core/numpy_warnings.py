@@ -55,7 +55,7 @@ def _sample_index() -> int | None:
     for frame in frames_from(sys._getframe()):
         code = frame.f_code
         if code.co_name == "__getitem__" and is_users(code.co_filename):
-            own = dict(locals_of(frame))
+            own = locals_of(frame)
             # Keras's are indexed by batch.
             bases = {base.__name__ for base in type(own.get(code.co_varnames[0])).__mro__}
             index = own.get(code.co_varnames[1])

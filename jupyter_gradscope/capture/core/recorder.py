@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from ...source import Sites
 from ...trace import Alarm, Change, Failure, Op, Pass, Place, Segment, Trace, Update
+from .calm import CalmQueue
 from .clock import StepClock
 from .coverage import Coverage
 from .override import Override
@@ -59,9 +60,10 @@ class Guard:
 class Recorder:
     """Takes ops, gradient calls and updates, and calls `examine` after each segment.
 
-    `examine` may return a halt, which has the model put back and gives an exception. A back end
-    raises that through `raise_if_stopped` as soon as it is back in the user's thread.
-    Nothing else here raises into the user's code.
+    In a watch, calm segments wait and are examined together; `after_gradient` hears of each
+    segment with a gradient call as it ends. `examine` may return a halt, which has the model put
+    back and gives an exception. A back end raises that through `raise_if_stopped` as soon as it is
+    back in the user's thread. Nothing else here raises into the user's code.
     """
 
     def __init__(
@@ -73,7 +75,8 @@ class Recorder:
         stopping: bool = False,
         light: bool = False,
         numeric: bool = False,
-        triage: Triage = lambda trace, call: True,
+        triage: Triage | None = None,
+        after_gradient: Callable[[Segment], None] = lambda _: None,
     ) -> None:
         self.trace = Trace()
         self.sites = Sites()
@@ -108,6 +111,8 @@ class Recorder:
         self.guard = Guard(self.give_up)
         self._examine = examine
         self._triage = triage
+        self._after_gradient = after_gradient
+        self._calm = CalmQueue()
         #: Counts segments, for back ends that keep something for the length of one.
         self.segment_number = -1
         #: False after the check or a fault of ours, in a forked worker, and while we examine.
@@ -180,7 +185,13 @@ class Recorder:
 
         Where that cannot be done, the back end adds the light call with the reason in `lost`.
         """
-        return self._triage(self.trace, call)
+        if self._triage is None:
+            return True
+        if self._triage.is_calm(self.trace, call):
+            self._calm.calm_call = call
+            return False
+        self._catch_up()
+        return self._triage.is_suspect(self.trace, call)
 
     def reserve(self, size: int, suspect: bool = False) -> bool:
         """Whether the probe may keep `size` more bytes."""
@@ -285,6 +296,7 @@ class Recorder:
         if self._open:
             self._segment.failure = failure
             self._end_segment()
+        self._catch_up()
         self._close()
         self.stops.release()
 
@@ -305,22 +317,33 @@ class Recorder:
             if self.peers:
                 self.peers.complete(segment.update)
         if self.tracing:
-            self._untraced(self._hand_in)  # the probe runs ops too
+            if segment.passes:
+                self._after_gradient(segment)
+            if not (self.light and not self.peers and self._calm.admit(segment, self.lagging)):
+                self._catch_up()
+                self._untraced(self._hand_in, segment)
         self._begin_segment()
         if segment.update and self.peers:
             self.peers.confer(segment.update)
 
-    def _hand_in(self) -> None:
-        trace = self.trace
-        trace.add(self._segment)
-        self.stops.order(None if self.stops.pending else self._examine(trace))
-        trace.age()
+    def _catch_up(self) -> None:
+        if self._calm.waiting:
+            with self.lag():
+                self._untraced(self._hand_in, *self._calm.take())
 
-    def _untraced(self, action: Callable[[], None]) -> None:
+    def _hand_in(self, *segments: Segment) -> None:
+        trace, stops = self.trace, self.stops
+        for segment in segments:
+            trace.add(segment)
+            stops.order(None if stops.pending else self._examine(trace))
+            trace.age()
+
+    def _untraced(self, action: Callable[..., None], *args: object) -> None:
+        """The probe runs ops too."""
         before = self.tracing, self._examining
         self.live, self.tracing, self._examining = False, False, True
         try:
-            action()
+            action(*args)
         except Exception as fault:
             self.give_up(fault)
         finally:

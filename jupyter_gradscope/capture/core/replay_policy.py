@@ -7,13 +7,10 @@ snapshot is due, or if it turns out to be the last.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ...trace import Course, Pass, Trace, Value
-
-#: Whether a light call's numbers look wrong.
-Triage = Callable[[Trace, Pass], bool]
 
 #: Calls that are traced in full at first, and after any sign of trouble.
 CALLS_IN_FULL = 64
@@ -35,6 +32,14 @@ _TOLERANCE = 0.1
 _FLOOR = 1e-3
 #: A norm beyond this may have overflowed only in its square.
 _HUGE = 1e18
+
+
+class Triage(Protocol):
+    def is_calm(self, trace: Trace, call: Pass) -> bool:
+        """A cheap test that most light calls pass. The trace may lack the latest that did."""
+
+    def is_suspect(self, trace: Trace, call: Pass) -> bool:
+        """Whether the numbers of a call that has failed that test look wrong."""
 
 
 @dataclass(eq=False)

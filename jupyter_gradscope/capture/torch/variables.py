@@ -132,7 +132,7 @@ class Variables:
         """Name the model that has this tensor's memory, if the running code can reach one."""
         key, frames = internals.storage_key(tensor), frames_from(sys._getframe())
         things = [thing for _, thing in _users_variables()]
-        things += (held for f in frames for name, held in locals_of(f) if name == "self")
+        things += (held for f in frames for name, held in locals_of(f).items() if name == "self")
         things += [held for thing in things for held in list(attributes_of(thing).values())]
         models = {id(x): x for x in things if issubclass(type(x), nn.Module)}.values()
         parts = [internals.modules_in(x) for x in models if internals.is_built_module(x)]
