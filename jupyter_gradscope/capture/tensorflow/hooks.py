@@ -22,16 +22,16 @@ class Muting:
     """Inside `with`, this thread's ops are not the user's and no hook looks at them."""
 
     def __init__(self) -> None:
-        self._local = _Depth()
+        self.thread = _Depth()
 
     def __bool__(self) -> bool:
-        return self._local.depth > 0
+        return self.thread.depth > 0
 
     def __enter__(self) -> None:
-        self._local.depth += 1
+        self.thread.depth += 1
 
     def __exit__(self, *_: object) -> None:
-        self._local.depth -= 1
+        self.thread.depth -= 1
 
 
 muted = Muting()
@@ -39,13 +39,13 @@ muted = Muting()
 
 class _Aside:
     def __init__(self, recorder: Recorder) -> None:
-        self._guard = recorder.guard
+        self._thread, self._guard = muted.thread, recorder.guard
 
     def __enter__(self) -> None:
-        muted.__enter__()
+        self._thread.depth += 1
 
     def __exit__(self, kind: object, fault: BaseException | None, entry: object) -> bool:
-        muted.__exit__()
+        self._thread.depth -= 1
         return kind is not None and self._guard.__exit__(kind, fault, entry)
 
 
@@ -63,8 +63,9 @@ class Hooks:
     @property
     def active(self) -> bool:
         recorder = self.recorder
-        ours = recorder.in_users_thread or threading.get_ident() == self.deputy
-        return self._attached and not muted and ours and recorder.live
+        if muted.thread.depth or not (self._attached and recorder.live):
+            return False
+        return recorder.in_users_thread or threading.get_ident() == self.deputy
 
     def replace(
         self, target: tuple[object, str], hook: Hook, elsewhere: Callable[[], None] | None = None

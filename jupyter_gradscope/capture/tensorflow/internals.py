@@ -413,6 +413,13 @@ def new_handle(content: Tensor, device: str) -> Tensor:
     return handle
 
 
+def empty_handle(device: str) -> Tensor:
+    """Of a variable without a value, for a `variant`."""
+    with ops.device(device):
+        name = context.anonymous_name()
+        return gen_resource_variable_ops.var_handle_op(dtypes.variant, (), shared_name=name)
+
+
 def tape_behind(tape: Any) -> Any:
     """What a `GradientTape` that has been opened passes to the gradient call."""
     return tape._tape

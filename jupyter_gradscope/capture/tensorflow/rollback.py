@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -19,13 +19,26 @@ class Rollback:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.priors: dict[Store, Tensor] = {}
+        self._priors: dict[Store, Tensor] = {}
+        #: Those of the latest function, which may be dear to look at.
+        self._latest: Mapping[Store, Tensor] | None = None
         #: Whether a write has spoiled a variable, and has not been examined yet.
         self.suspect = False
         #: From a stop's diagnosis until it is raised. What runs meanwhile is undone too.
         self.halted = False
         self._step = self._steps_done()
         self._updates = recorder.trace.now.updates
+
+    @property
+    def priors(self) -> dict[Store, Tensor]:
+        if self._latest is not None:
+            self._priors, self._latest = {**self._latest, **self._priors}, None
+        return self._priors
+
+    def adopt(self, priors: Mapping[Store, Tensor]) -> None:
+        """Those of a function that is about to run."""
+        if self._latest is None or not priors.keys() <= self._latest.keys():
+            self._priors, self._latest = self.priors, priors
 
     def keep(self, stores: Iterable[Store]) -> None:
         """Called before these are written."""
@@ -42,7 +55,7 @@ class Rollback:
         spoiled = self._spoiled() if self.suspect else []
         if any(store.variable and store.variable.trainable for store in spoiled):
             return  # by a hand-written update, which has yet to be examined
-        self.priors = {store: self.priors[store] for store in spoiled}
+        self._priors, self._latest = {store: self.priors[store] for store in spoiled}, None
         self._step = step
         self._updates = self._recorder.trace.now.updates + self._recorder.updating
 

@@ -122,7 +122,8 @@ class Stage:
     def expect_writes(self, stores: set[Store]) -> None:
         """By the function that is about to run."""
         for store in stores:
-            self.stores.about_to_change(store)
+            if not store.announced:
+                self.stores.about_to_change(store)
         self.changing = stores
 
     def offer_call(self, call: Any) -> None:

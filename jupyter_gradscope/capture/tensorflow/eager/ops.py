@@ -60,6 +60,8 @@ class EagerOps:
         return place
 
     def _run(self, original: Callable[..., Any], *args: Any) -> Any:
+        if args[1] in _FEEDERS:
+            return original(*args)
         kind, self._passed = kernel(args[1]), args[3:]
         try:
             return self._execute(original, args, kind, args[3:])

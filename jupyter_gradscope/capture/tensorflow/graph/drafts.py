@@ -113,6 +113,13 @@ class Draft:
         add = self.proto.signature.input_arg.add
         return [add(name=self._fresh(), type=dtype).name for dtype in dtypes]
 
+    def add_scalar(self, dtype: Any) -> str:
+        """One more argument. The others keep their shapes, and so their optimisations."""
+        if internals.ARGUMENT_SHAPES in self.proto.attr:
+            self.proto.attr[internals.ARGUMENT_SHAPES].list.shape.add()
+        add = self.proto.signature.input_arg.add
+        return str(add(name=self._fresh(), type=dtype.as_datatype_enum).name)
+
     def add_results(self, results: Sequence[tuple[str, int]]) -> None:
         for tensor, dtype in results:
             name = self.proto.signature.output_arg.add(name=self._fresh(), type=dtype).name

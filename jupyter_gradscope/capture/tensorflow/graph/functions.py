@@ -7,7 +7,7 @@ import itertools
 import re
 import sys
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +21,7 @@ from ..internals import Tensor
 from ..light.deferred_player import Deferring
 from ..light.deferred_work import Later, resolved
 from ..light.light_steps import LightSteps
+from ..light.priors import Priors, SavedPriors
 from ..light.reruns import Reruns
 from ..record.data import name_of_batch
 from ..record.measuring import NUMERIC
@@ -38,6 +39,7 @@ from .stop_planners import LightPlanner, StoppingPlanner, WatchingPlanner
 #: backlog, as in a training loop inside one graph, they are played as they come.
 _MAX_WAITING_ELEMENTS = PROBE_BUDGET // 4
 _MAX_WAITING_TENSORS = 20_000
+_FAILED: Any = object()
 
 
 class _Run:
@@ -48,6 +50,8 @@ class _Run:
     ) -> None:
         self.replay, self.frame, self.copy = replay, frame, copy
         self.outputs: list[Any] | None = None
+        #: Of a pure function's light copy: what the variables that it writes held before.
+        self.priors: Mapping[Store, Tensor] | None = None
         self.fault: Exception | None = None
         #: Whether a stop has ended it early.
         self.aborted = False
@@ -84,6 +88,7 @@ class Functions:
         self._stage, self._eager = stage, eager
         self._rewriter = Rewriter(self._receive)
         self._reruns = Reruns(stage)
+        self._priors = Priors(self._rewriter)
         self._light_steps = None if stage.watcher else LightSteps(stage)
         self._run: _Run | None = None
         self._may_write: dict[bytes, list[bool]] = {}
@@ -91,6 +96,7 @@ class Functions:
         hooks.replace(internals.CALL_FUNCTION, self._call)
         hooks.replace(internals.RUN_FUNCTION, self._run_function)
         hooks.undo.callback(self._rewriter.close)
+        hooks.undo.callback(self._priors.close)
 
     def _receive(self, arrivals: list[Arrival]) -> None:
         run = self._run
@@ -105,17 +111,17 @@ class Functions:
             return original(function, *args)
         stage = self._stage
         is_outermost = not (stage.deriving or stage.updating)
+        name, light_steps, failed = internals.registered_name(function), None, True
+        watcher, may_be_step = stage.watcher, is_outermost and not internals.any_tape_is_open()
         with stage.aside:
             stage.catch_up()
-        name, light_steps, failed = internals.registered_name(function), None, True
-        watcher = stage.watcher
-        if is_outermost and not internals.any_tape_is_open():
-            with stage.aside:
-                if stage.library.differentiates(name):
-                    stage.begin_step()
+            if may_be_step and stage.library.differentiates(name):
+                stage.begin_step()
+        if may_be_step:
             stage.raise_if_stopped()
+        if may_be_step and self._light_steps:
             with stage.aside:
-                if self._light_steps and self._light_steps.covers(name):
+                if self._light_steps.covers(name):
                     watcher, light_steps = self._light_steps.begin(name), self._light_steps
         arguments = functools.partial(_named_arguments, function, args)
         with stage.watch(watcher), stage.run(arguments, sys._getframe(1)):
@@ -142,9 +148,11 @@ class Functions:
             run = self._prepare(function, args, taped)
             if run is None and self._is_worth_an_op(function, args, taped):
                 operands = self._values_of(args, range(len(args)), taped)
-            if stage.recorder.stopping and not (run and run.frame.plan.keeps):
+            if stage.recorder.stopping and not (
+                run and (run.frame.plan.keeps or run.priors is not None)
+            ):
                 stage.rollback.keep(stage.changing)
-        self._run = run
+        self._run, outputs = run, _FAILED
         try:
             outputs = original(function, *args)
         except Exception as error:
@@ -156,6 +164,9 @@ class Functions:
             raise
         finally:
             self._run = None
+            if outputs is _FAILED and run and isinstance(run.priors, SavedPriors):
+                with stage.aside:
+                    run.priors.fetch()
         with stage.aside:
             if run is not None:
                 call: Frame | Later | None = self._finish(run, outputs or ())
@@ -193,13 +204,19 @@ class Functions:
         wanted = range(len(args)) if plan.light else plan.wanted if stage.recorder.tracing else ()
         arguments = self._values_of(args, wanted, taped or plan.differentiates, stores=True)
         replay = Deferring(stage, name_data, self._reruns) if stage.watcher else None
+        priors, copy = None, None
         if replay and plan.light and purity.is_pure(stage.library, name):
-            priors = read_contents(stage.changing)
+            priors, copy = self._priors.before_call(plan, arguments, stage.changing)
             if stage.recorder.stopping:
-                stage.rollback.priors = {**priors, **stage.rollback.priors}
+                stage.rollback.adopt(priors)
             replay.rerun = self._reruns.of(plan, name_data, args, priors, arguments)
-        frame, copy = Frame(plan, None, partner), self._rewriter.copy_of(plan, outermost=True)
-        return _Run(stage, replay or Replay(stage, name_data), frame, copy, arguments)
+        frame, copy = (
+            Frame(plan, None, partner),
+            copy or self._rewriter.copy_of(plan, outermost=True),
+        )
+        run = _Run(stage, replay or Replay(stage, name_data), frame, copy, arguments)
+        run.priors = priors
+        return run
 
     def _planner_for(self, name: str, taped: bool) -> type[Planner]:
         stage = self._stage
@@ -238,8 +255,9 @@ class Functions:
             if run is None:
                 return original(context, name, inputs, count)
             copy, compiled = run.copy, run.frame.plan.route is Route.RESULTS
+            given = [*inputs, *run.priors.arguments] if type(run.priors) is SavedPriors else inputs
             try:
-                outputs = original(context, copy.name.encode(), inputs, count + len(copy.extras))
+                outputs = original(context, copy.name.encode(), given, count + len(copy.extras))
             except tf.errors.OpError as error:
                 if not compiled:
                     internals.reword(error, re.compile(re.escape(self._rewriter.suffix) + r"_\d+_"))

@@ -254,6 +254,8 @@ class Plan:
     #: Whether it sends out a watch's norms and nothing else.
     light: bool = False
     #: The instrumented functions, by their route. They live as long as the plan.
-    copies: dict[Route, Any] = field(default_factory=dict)
+    copies: dict[object, Any] = field(default_factory=dict)
+    #: How its calls save the variables that they write (`light/priors.py`).
+    saving: Any = None
     #: Kept for a second run, since TensorFlow forgets a function once nothing refers to it.
     function: object = None

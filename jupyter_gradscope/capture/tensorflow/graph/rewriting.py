@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ import tensorflow as tf
 from .. import internals
 from ..internals import Tensor
 from ..light.gauges import Gauge, Gauges, working_dtype
+from ..record.variables import Store
 from . import streams
 from .drafts import Draft
 from .plan import Chunk, Enter, Fetch, Plan, Read, Route
@@ -77,6 +78,14 @@ class Rewriter:
         copy: Copy = plan.copies[route]
         return copy
 
+    def saving_copy_of(self, plan: Plan, written: Mapping[int, Store]) -> Copy:
+        """For an outermost call with one chunk. It takes a `SavedPriors`'s arguments too."""
+        key = tuple((n, store.type_number, store.device) for n, store in written.items())
+        if key not in plan.copies:
+            plan.copies[key] = self._build(plan, Route.RESULTS, written)
+        copy: Copy = plan.copies[key]
+        return copy
+
     def _register(self, plan: Plan, draft: Draft) -> str:
         name = draft.proto.signature.name = f"{draft.name}{self.suffix}_{next(self._serial)}_"
         internals.add_function(draft.proto)
@@ -85,8 +94,10 @@ class Rewriter:
         self._removals = [*(r for r in self._removals if r.alive), removal]
         return name
 
-    def _build(self, plan: Plan, route: Route) -> Copy:
+    def _build(self, plan: Plan, route: Route, saved: Mapping[int, Store] | None = None) -> Copy:
         draft = Draft(plan.name, plan.definition)
+        if saved:
+            _add_saving(draft, saved)
         copy = Copy("")
         sinks = copy.sinks
         #: The last node that the next one to send tensors must wait for.
@@ -172,6 +183,26 @@ class Rewriter:
         node.attr["Tout"].list.SetInParent()
         node.attr["is_async"].b = False
         return str(node.name)
+
+
+def _add_saving(draft: Draft, written: Mapping[int, Store]) -> None:
+    """Of the variables at these positions, before any op that may write to one."""
+    names = [draft.proto.signature.input_arg[position].name for position in written]
+    stores, handles = list(written.values()), set(names)
+    users = [n for n in draft.proto.node_def if n.op != "ReadVariableOp" and handles & {*n.input}]
+    target, serial = draft.add_scalar(tf.resource), draft.add_scalar(tf.int32)
+    reads = [
+        draft.compute("ReadVariableOp", [name], dtype=store.dtype)
+        for name, store in zip(names, stores, strict=True)
+    ]
+    pack = draft.add_node("OptionalFromValue", [serial, *reads])
+    types = [tf.int32.as_datatype_enum, *(store.type_number for store in stores)]
+    pack.attr["Toutput_types"].list.type[:], pack.device = types, stores[0].device
+    save = draft.add_node("AssignVariableOp", [target, f"{pack.name}:optional:0"])
+    save.attr["dtype"].type = tf.variant.as_datatype_enum
+    for node in users:
+        node.input.append(f"^{save.name}")
+    draft.must_run(save.name)
 
 
 def _one_arrival(chunk: Chunk) -> Callable[[Sequence[Tensor]], list[Arrival]]:

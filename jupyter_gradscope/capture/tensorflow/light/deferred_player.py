@@ -90,8 +90,12 @@ class Deferring(Replay):
         if type(step) is Glimpse and step.mark.is_update:
             later = (chunk for chunk, _ in self.arrivals if chunk and chunk.updates)
             self._is_behind = step is not self._updates[-1] or any(later)
-        with self._stage.recorder.lag(self._is_behind):
-            getattr(self, _AT_ONCE[type(step)])(frame, step)
+        play = getattr(self, _AT_ONCE[type(step)])
+        if self._is_behind:
+            with self._stage.recorder.lag():
+                play(frame, step)
+        else:
+            play(frame, step)
 
     def _hand_over(self, frame: Frame, refs: Sequence[Ref]) -> list[Any]:
         things: list[Any] = [self._store(frame, ref) for ref in refs]

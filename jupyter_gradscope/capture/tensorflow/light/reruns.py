@@ -114,8 +114,9 @@ class Rerun:
 
     def put_off_rest(self, results: Sequence[Tensor] | None = None) -> None:
         """`results` are those that an eager caller got."""
-        held = [*self._priors.values(), *self._inputs, *(results or ())]
-        idle = None if self.plan.differentiates else held
+        idle = None
+        if not self.plan.differentiates:
+            idle = [*self._priors.values(), *self._inputs, *(results or ())]
         self._stage.later(self._play_rest, self._count, results, idle=idle)
 
     def _play_next(self, piece: int, shown: Glance) -> None:
