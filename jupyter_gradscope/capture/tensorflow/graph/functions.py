@@ -39,7 +39,6 @@ from .stop_planners import LightPlanner, StoppingPlanner, WatchingPlanner
 #: backlog, as in a training loop inside one graph, they are played as they come.
 _MAX_WAITING_ELEMENTS = PROBE_BUDGET // 4
 _MAX_WAITING_TENSORS = 20_000
-_FAILED: Any = object()
 
 
 class _Run:
@@ -152,21 +151,20 @@ class Functions:
                 run and (run.frame.plan.keeps or run.priors is not None)
             ):
                 stage.rollback.keep(stage.changing)
-        self._run, outputs = run, _FAILED
+        self._run = run
         try:
             outputs = original(function, *args)
-        except Exception as error:
+        except BaseException as error:
             with stage.aside:
-                if run is not None and not run.aborted:
+                if run is not None:
+                    self._priors.after_error(run.frame.plan, run.priors)
+                if run is not None and not run.aborted and isinstance(error, Exception):
                     run.catch_up()
                     run.replay.failed(internals.describe_status(error))
                 stage.later(_forget_contents, stage.changing, idle=())
             raise
         finally:
             self._run = None
-            if outputs is _FAILED and run and isinstance(run.priors, SavedPriors):
-                with stage.aside:
-                    run.priors.fetch()
         with stage.aside:
             if run is not None:
                 call: Frame | Later | None = self._finish(run, outputs or ())

@@ -190,12 +190,12 @@ def _add_saving(draft: Draft, written: Mapping[int, Store]) -> None:
     names = [draft.proto.signature.input_arg[position].name for position in written]
     stores, handles = list(written.values()), set(names)
     users = [n for n in draft.proto.node_def if n.op != "ReadVariableOp" and handles & {*n.input}]
-    target, serial = draft.add_scalar(tf.resource), draft.add_scalar(tf.int32)
+    target, stamp = draft.add_scalar(tf.resource), draft.add_scalar(tf.int32)
     reads = [
         draft.compute("ReadVariableOp", [name], dtype=store.dtype)
         for name, store in zip(names, stores, strict=True)
     ]
-    pack = draft.add_node("OptionalFromValue", [serial, *reads])
+    pack = draft.add_node("OptionalFromValue", [stamp, *reads])
     types = [tf.int32.as_datatype_enum, *(store.type_number for store in stores)]
     pack.attr["Toutput_types"].list.type[:], pack.device = types, stores[0].device
     save = draft.add_node("AssignVariableOp", [target, f"{pack.name}:optional:0"])

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import tensorflow as tf
 
@@ -21,18 +22,15 @@ from ..hooks import muted
 from ..internals import Tensor
 from ..record.variables import Store, read_contents
 
-#: The numbers of calls come round again, because making a tensor takes time.
-_SERIALS = 61
-
 
 class SavedPriors(Mapping[Store, Tensor]):
     """Of one call. They may be asked for once it has ended."""
 
-    def __init__(self, stores: Collection[Store], handle: Tensor, serial: Tensor) -> None:
+    def __init__(self, stores: Collection[Store], handle: Tensor, stamp: Tensor) -> None:
         self._stores = stores
         self._contents: dict[Store, Tensor] | None = None
-        #: The copy's last arguments. It saves the number too, since the variable is used again.
-        self.arguments = handle, serial
+        #: The copy's last arguments. It saves the stamp too, which the call before did not have.
+        self.arguments = handle, stamp
 
     def __getitem__(self, store: Store) -> Tensor:
         return self.fetch()[store]
@@ -47,7 +45,7 @@ class SavedPriors(Mapping[Store, Tensor]):
         return len(self._stores)
 
     def fetch(self) -> dict[Store, Tensor]:
-        """Call it at once after an error: if that came before the saving, nothing was written."""
+        """If the call has failed before it saved them, it has written nothing."""
         if self._contents is None:
             with muted, internals.detached_eager_mode(), internals.not_taping():
                 with tf.device(self.arguments[0].device):
@@ -58,26 +56,44 @@ class SavedPriors(Mapping[Store, Tensor]):
         ops, (handle, own) = tf.raw_ops, self.arguments
         if not ops.VarIsInitializedOp(resource=handle).numpy():
             return None
-        serial, *saved = ops.OptionalGetValue(
+        stamp, *saved = ops.OptionalGetValue(
             optional=ops.ReadVariableOp(resource=handle, dtype=tf.variant),
-            output_types=[tf.int32, *(store.dtype for store in self._stores)],
+            output_types=[own.dtype, *(store.dtype for store in self._stores)],
             output_shapes=[tf.TensorShape(None)] * (1 + len(self._stores)),
         )
-        is_own = serial.numpy() == own.numpy()
-        return dict(zip(self._stores, saved, strict=True)) if is_own else None
+        return dict(zip(self._stores, saved, strict=True)) if stamp.numpy() == own.numpy() else None
 
 
-class _Saving(NamedTuple):
-    """For the calls of one function with these variables among its arguments."""
+class _Vault:
+    """A variable of ours. It is used again and again, because making one is slow."""
+
+    def __init__(self, device: str) -> None:
+        self._handle = internals.empty_handle(device)
+        self._stamps = itertools.cycle([internals.EagerTensor(bit, device) for bit in (0, 1)])
+        self.user: Callable[[], SavedPriors | None] = lambda: None
+
+    def lend(self, stores: Collection[Store]) -> SavedPriors:
+        priors = SavedPriors(stores, self._handle, next(self._stamps))
+        self.user = weakref.ref(priors)
+        return priors
+
+
+@dataclass(slots=True)
+class _Saving:
+    """For the calls of one function that have these variables among their arguments."""
 
     variables: list[Store | None]
     #: In order.
     written: dict[Store, None]
     device: str
     copy: Copy
-    #: Our variables, each with the call that has used it last.
-    users: list[tuple[Tensor, weakref.ref[SavedPriors]]]
-    serials: Iterator[Tensor]
+    vaults: list[_Vault] = field(default_factory=list)
+
+    def next_priors(self) -> SavedPriors:
+        taken = [vault for vault in self.vaults if vault.user() is not None]
+        free = next((vault for vault in self.vaults if vault not in taken), None)
+        self.vaults = [*taken, free or _Vault(self.device)]
+        return self.vaults[-1].lend(self.written)
 
 
 class Priors:
@@ -98,32 +114,22 @@ class Priors:
             written = {n: store for n, store in enumerate(variables) if store and store in changing}
             if len(written) != len(contents) or not (device := _host_of(contents)):
                 return contents, None
-            if plan.saving is None:
-                self._plans = [*(each for each in self._plans if each()), weakref.ref(plan)]
+            self._plans = [each for each in self._plans if each() not in (None, plan)]
+            self._plans.append(weakref.ref(plan))
             copy = self._rewriter.saving_copy_of(plan, written)
-            serials = itertools.cycle(internals.EagerTensor(n, device) for n in range(_SERIALS))
-            plan.saving = _Saving(
-                variables, dict.fromkeys(written.values()), device, copy, [], serials
-            )
-        return self._next(plan.saving), plan.saving.copy
+            plan.saving = _Saving(variables, dict.fromkeys(written.values()), device, copy)
+        return plan.saving.next_priors(), plan.saving.copy
+
+    def after_error(self, plan: Plan, priors: Mapping[Store, Tensor] | None) -> None:
+        """The variables may be all there is to go by, and the vault's stamps may be out of step."""
+        if isinstance(priors, SavedPriors):
+            plan.saving = None
+            priors.fetch()
 
     def close(self) -> None:
         for reference in self._plans:
             if plan := reference():
                 plan.saving = None
-
-    def _next(self, saving: _Saving) -> SavedPriors:
-        handle, users = None, []
-        for each in saving.users:
-            if each[1]() is None:
-                handle = each[0]
-            else:
-                users.append(each)
-        if handle is None:
-            handle = internals.empty_handle(saving.device)
-        priors = SavedPriors(saving.written, handle, next(saving.serials))
-        saving.users[:] = *users, (handle, weakref.ref(priors))
-        return priors
 
 
 def _host_of(stores: Collection[Store]) -> str | None:
