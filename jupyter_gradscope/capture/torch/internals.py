@@ -6,7 +6,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -43,7 +43,7 @@ in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 _mode_count, _mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
 _dispatch_modes = _C._len_torch_dispatch_stack
 no_overrides: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
-no_autocast: Callable[[], AbstractContextManager[object]] = _C._DisableAutocast
+_NO_CHANGE = nullcontext()
 #: Where `torch.func` is written.
 TRANSFORMS_FOLDER = os.path.dirname(torch._functorch.__file__)
 _CAST_NODE = _C._functions.ToCopyBackward0
@@ -69,6 +69,10 @@ def unobserved() -> AbstractContextManager[object]:
     for guard in (no_overrides, _C._DisableFuncTorch, _C._DisableTorchDispatch):
         guards.enter_context(guard())
     return guards
+
+
+def no_autocast() -> AbstractContextManager[object]:
+    return _C._DisableAutocast() if is_autocast_on() else _NO_CHANGE  # type: ignore[no-any-return]
 
 
 def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from itertools import islice
 
@@ -12,6 +13,8 @@ from . import internals, measure
 
 #: Scalars and vectors on one device, and how many numbers they hold together.
 Part = tuple[Sequence[Tensor], int]
+#: There a read-back waits for nothing, and joining tensors for it takes longer than it saves.
+is_on_host = operator.attrgetter("is_cpu")
 _FLOATING = {d for d in measure.DTYPE_NAMES if d.is_floating_point or d.is_complex}
 
 
@@ -63,12 +66,21 @@ def read(*pending: Pending) -> None:
             by_device.setdefault(device := tensors[0].device, []).extend(tensors)
             asked.append((each, device, count))
         each.parts = []
-    with internals.no_autocast():
-        arrived = {on: iter(torch.hstack(joined).tolist()) for on, joined in by_device.items()}
+    arrived = {device: iter(_numbers_in(tensors)) for device, tensors in by_device.items()}
     for each, device, count in asked:
         each.numbers += islice(arrived[device], count)
         if each.positions and len(each.numbers) == len(each.positions):
             each.numbers = [n for _, n in sorted(zip(each.positions, each.numbers, strict=True))]
+
+
+def _numbers_in(tensors: list[Tensor]) -> list[float]:
+    if not is_on_host(tensors[0]):
+        with internals.no_autocast():
+            return torch.hstack(tensors).tolist()
+    numbers = []
+    for part in map(Tensor.tolist, tensors):
+        numbers += part if type(part) is list else (part,)
+    return numbers
 
 
 def read_norms(tensors: Sequence[Tensor]) -> list[float]:

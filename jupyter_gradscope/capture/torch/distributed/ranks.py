@@ -43,6 +43,9 @@ class Ranks:
     def __init__(self, recorder: Recorder, variables: Variables) -> None:
         self._recorder = recorder
         self._variables = variables
+        self._hooks: Hooks
+        #: Open while there are other ranks.
+        self._joined = ExitStack()
         self._meetings: Meetings | None = None
         #: Each group's collectives up to the latest gradient call or meeting.
         self._counts: dict[Group, int] = {}
@@ -62,7 +65,7 @@ class Ranks:
                 self._join()
 
         patch(undo, *internals.SET_DEFAULT_GROUP, follow)
-        surround(undo, recorder, hooks, "engine", self._in_gradient_call)
+        self._hooks = hooks
         surround(undo, recorder, *internals.SHADOW_OTHERS, self._out_of_data)
         for message in internals.MESSAGES:
             surround(undo, recorder, *message, self._in_message)
@@ -112,8 +115,10 @@ class Ranks:
                 meetings.attend()
         recorder.take_place(Place(dist.get_rank(), dist.get_world_size(), launch), self)
         self._counts = internals.collective_counts()
+        surround(self._joined, recorder, self._hooks, "engine", self._in_gradient_call)
 
     def _leave(self) -> None:
+        self._joined.close()
         self._withdraw()
         self._meetings, self._counts, self._due, self._met = None, {}, [], []
         self._recorder.take_place(self._recorder.place, peers=None)
@@ -133,11 +138,7 @@ class Ranks:
             meetings.attend()
 
     def _in_gradient_call(self, *args: Any, **kwargs: Any) -> Around:
-        if (
-            not self._meetings
-            or torch_internals.in_backward()
-            or not internals.accumulates(args, kwargs)
-        ):
+        if torch_internals.in_backward() or not internals.accumulates(args, kwargs):
             yield
             return
         self._counts, self._met = internals.collective_counts(), []
