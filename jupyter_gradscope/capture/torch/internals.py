@@ -56,6 +56,7 @@ _TRACING_MODES = (_C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY)
 _NEED_COMPILER = ("torch._higher_order_ops", "torch.export", "torch.nn.attention")
 _MODULE_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _MODULE_GLOBALS = vars(torch.nn.modules.module)
+_own_hooks = operator.itemgetter(*(f"_{name}" for name in _MODULE_HOOKS))
 _global_hooks = operator.itemgetter(*(f"_global_{name}" for name in _MODULE_HOOKS))
 _WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
@@ -217,12 +218,7 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
 
 def has_hooks(attributes: Sequence[dict[str, Any]]) -> bool:
     """Whether a call of any of the modules that have these attributes runs a hook."""
-    for own in attributes:
-        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
-            return True
-        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
-            return True
-    return any(_global_hooks(_MODULE_GLOBALS))
+    return any(map(any, map(_own_hooks, attributes))) or any(_global_hooks(_MODULE_GLOBALS))
 
 
 def without_parameters(module: torch.nn.Module) -> dict[str, Any]:
