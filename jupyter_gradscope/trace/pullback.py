@@ -19,7 +19,7 @@ from .flow import edges
 from .graph import BackwardOp, Op, Value
 from .segments import Pass
 from .slopes import as_one_op
-from .statistics import Array
+from .statistics import Array, length
 
 #: The tensors that make up a term, each with the loss's gradient in it.
 Seeds = list[tuple[Value, Value]]
@@ -121,14 +121,12 @@ def _add_up(shares: Mapping[int, Any], whole: Value, numbers: Array | None) -> b
         return False
     if not whole.finite:
         return not np.isfinite(total).all()
-    size = sum(
-        np.linalg.norm(share.astype(np.result_type(share, float))) for share in shares.values()
-    )
+    size = sum(length(share.astype(np.result_type(share, float))) for share in shares.values())
     total = total.reshape(-1).astype(np.result_type(total, float))
     if numbers is None:
-        error = abs(np.linalg.norm(total) - (whole.norm or 0))
+        error = abs(length(total) - (whole.norm or 0))
     else:
-        error = np.linalg.norm(total - numbers.reshape(-1))
+        error = length(total - numbers.reshape(-1))
     return bool(error <= TOLERANCE.get(whole.dtype, USUAL_TOLERANCE) * size)
 
 

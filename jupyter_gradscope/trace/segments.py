@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,6 +94,10 @@ class Update:
     shared: bool = False
     #: The settings of each parameter group, where the optimizer has groups.
     groups: Sequence[Mapping[str, float]] = ()
+
+    def extend(self, changes: Iterable[Change]) -> None:
+        own = self.changes = self.changes if isinstance(self.changes, list) else list(self.changes)
+        own.extend(changes)
 
     def settings_of(self, variable: Variable | None) -> Mapping[str, float]:
         group = next((c.group for c in self.changes if c.variable is variable), 0)

@@ -38,13 +38,27 @@ def squares_are_safe(largest: float) -> bool:
     return 1e-14 < largest < 1e12
 
 
+def dot(one: Array, other: Array) -> float:
+    """The real part, of two vectors.
+
+    In float64 NumPy's own product wakes the threads of BLAS. Those then spin for a while, and take
+    the cores from the threads of the user's framework.
+    """
+    return float(np.einsum("i,i", one.conj(), other).real)
+
+
+def length(array: Array) -> float:
+    """The Euclidean norm, of numbers whose squares their dtype can hold."""
+    return math.sqrt(dot(flat := array.ravel(), flat))
+
+
 def norm_of(flat: Array, largest: float) -> float:
     """The Euclidean norm of finite numbers, safe from the overflow and underflow of squares."""
     if largest == 0:
         return 0.0
     if flat.itemsize < 4 or not squares_are_safe(largest):
-        return largest * float(np.linalg.norm(flat.astype(np.float64) / largest))
-    return math.sqrt(np.dot(flat, flat))
+        return largest * length(flat.astype(np.float64) / largest)
+    return math.sqrt(np.dot(flat, flat)) if flat.dtype == np.float32 else length(flat)
 
 
 class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -259,7 +259,9 @@ def _products(found: Iterator[dict[int, Array | float | None]], count: int) -> A
                 products[term, term] += share * share
         if arrays := {t: s.reshape(-1) for t, s in shares.items() if isinstance(s, np.ndarray)}:
             rows = np.array(list(arrays.values()), np.result_type(float, *arrays.values()))
-            products[np.ix_(list(arrays), list(arrays))] += (rows @ rows.conj().T).real
+            products[np.ix_(list(arrays), list(arrays))] += np.einsum(
+                "ik,jk", rows, rows.conj()
+            ).real
     products[~np.isfinite(products)] = np.nan
     products[list(unknown), :] = products[:, list(unknown)] = np.inf
     return products

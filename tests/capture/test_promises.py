@@ -3,10 +3,13 @@
 The oracles are a plain run, a deep copy of the state, and a run that skipped the bad batch.
 """
 
+import math
+
 import numpy as np
 import pytest
 
 from jupyter_gradscope import GradientError
+from jupyter_gradscope.capture.core import calm
 
 DATA = """
 import numpy as np, jupyter_gradscope as gs
@@ -99,9 +102,9 @@ def run(request, notebook):
     return run
 
 
-def assert_same(got, wanted):
+def assert_same(got, wanted, atol=0):
     for one, other in zip(got, wanted, strict=True):
-        np.testing.assert_allclose(one, other, rtol=1e-6, atol=0, equal_nan=False)
+        np.testing.assert_allclose(one, other, rtol=1e-6, atol=atol, equal_nan=False)
 
 
 @pytest.mark.parametrize("guard", GUARDS)
@@ -128,6 +131,51 @@ def test_going_on_after_a_stop_is_skipping_the_batch(run, guard):
     run("build()")
     loop = "for x in spoiled:\n    try: step(x)\n    except gs.GradientError: pass"
     assert_same(run(loop, guard), skipped)
+
+
+LONG_RUN = """
+for epoch in range(10):
+    for i, x in enumerate(batches):
+        try: step(x * np.float32({factor}) if 7 * epoch + i == {step} else x)
+        except gs.GradientError as error: print("stopped at", error.report.resume_at)
+"""
+
+
+@pytest.fixture
+def waited(monkeypatch):
+    """How many segments had waited, each time. They do so however slow the machine is."""
+    counts, take = [], calm.CalmQueue.take
+    monkeypatch.setattr(calm, "PATIENCE", math.inf)
+    monkeypatch.setattr(calm.CalmQueue, "take", lambda q: counts.append(len(q.waiting)) or take(q))
+    return counts
+
+
+@pytest.mark.parametrize("step", [40, 45])
+def test_a_stop_among_calm_steps_is_at_its_own_step(run, waited, capsys, step):
+    skipped = run(f"build()\nfor n in range(70):\n    if n != {step}: step(batches[n % 7])")
+    run("build()")
+    assert_same(run(LONG_RUN.format(factor="'nan'", step=step), "watch"), skipped, atol=1e-6)
+    assert f"stopped at epoch={step // 7}, i={step % 7}\n" in capsys.readouterr().out
+    assert max(waited) > 10
+
+
+@pytest.mark.parametrize("factor", [1, 1e4], ids=["healthy", "spike"])
+def test_calm_steps_that_wait_give_the_same_report(notebook, run, waited, monkeypatch, factor):
+    def watched():
+        run("build()")
+        run(LONG_RUN.format(factor=factor, step=47), "watch")
+        report = notebook["report"]
+        curves = report.history.loss, report.history.gradient_norm, report.history.update_size
+        # The step that `restore()` goes back to depends on the clock.
+        findings = [(f.step, f.explanation.partition("report.restore")[0]) for f in report.findings]
+        return findings, [[(c.steps, c.values) for c in each.values()] for each in curves]
+
+    together = watched()
+    assert max(waited) > 10 and bool(together[0]) == (factor > 1)
+    assert together[1][0][0][0] == tuple(range(70))
+    waited.clear()
+    monkeypatch.setattr(calm, "PATIENCE", -1)
+    assert watched() == together and not waited
 
 
 def test_restore_puts_back_all_that_the_cell_wrote(run):

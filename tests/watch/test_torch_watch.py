@@ -24,6 +24,7 @@ from torch_loops import (  # noqa: E402
 )
 
 from jupyter_gradscope.capture.core.recorder import Recorder  # noqa: E402
+from jupyter_gradscope.capture.torch import norms  # noqa: E402
 
 
 def stopped(action):
@@ -119,6 +120,7 @@ def test_a_step_costs_about_one_read_back(monkeypatch, clip):
         return len(reads)
 
     monkeypatch.setenv("JUPYTER_GRADSCOPE_RESTORE_MB", "0")  # its copies are spaced by time
+    monkeypatch.setattr(norms, "is_on_host", lambda _: False)  # as on an accelerator
     for name in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"):
         monkeypatch.setattr(torch.Tensor, name, counted(name))
     own = run(24)  # Adam reads its counters

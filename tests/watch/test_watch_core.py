@@ -1,13 +1,15 @@
 """What a watch does in any framework: its history, its alarms and its snapshot."""
 
+import itertools
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 from IPython.core.error import UsageError
 
 from jupyter_gradscope import GradientError, watch
-from jupyter_gradscope.restore import schedule
+from jupyter_gradscope.restore import Keeper, schedule
 from jupyter_gradscope.trace import Column, Moment, parameter_history
 
 torch = pytest.importorskip("torch")
@@ -66,6 +68,25 @@ def test_the_history_holds_each_steps_numbers():
     assert frame[frame.name == name].update_size.tolist()[:-1] == pytest.approx(moves, rel=1e-3)
     titles = [axes.get_title("left") for axes in report.plot().axes]
     assert titles == ["Loss", "Gradient norm", "Update size"]
+
+
+def test_a_pause_brings_no_copy_forward(monkeypatch):
+    """A copy takes 1 s and a step 2 s, so 1% of the steps' time is one copy in 50."""
+    now, copied = [0.0], []
+
+    def draft(keeper, step):
+        now[0] += 1
+        copied.append(step)
+
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(Keeper, "draft", draft)
+    run = Regression()
+    with watch():
+        for step in range(300):
+            now[0] += 2 + 1_000 * (step % 70 == 69)
+            run.train(1)
+    assert len(copied) >= 4
+    assert all(50 <= later - earlier <= 62 for earlier, later in itertools.pairwise(copied))
 
 
 def test_a_long_history_is_bounded_and_keeps_its_peaks():

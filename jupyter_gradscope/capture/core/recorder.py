@@ -209,11 +209,11 @@ class Recorder:
                 written.append(value)
         self._untracked_run = 0 if tracked else self._untracked_run + 1
         if written and (self.clock.gradient_waiting or segment.update):
-            segment.update = segment.update or Update(op.site, self._writes)
+            segment.update = segment.update or Update(op.site)
             for after in written:
                 assert after.variable is not None
                 before = next((v for v in op.inputs if v.variable is after.variable), None)
-                self._writes.append(Change(after.variable, before, None, after))
+                segment.update.extend([Change(after.variable, before, None, after)])
         elif (segment.update and tracked) or self._untracked_run > MAX_UNTRACKED_OPS:
             self._end_segment()
         elif len(segment.ops) >= MAX_SEGMENT_OPS:
@@ -352,8 +352,6 @@ class Recorder:
 
     def _begin_segment(self) -> None:
         self._segment = Segment(self.trace.now)
-        #: The changes of its update, if that is written by hand.
-        self._writes: list[Change] = []
         self.segment_number += 1
         self._reserved = self._untracked_run = 0
         self._snapshot_due = None

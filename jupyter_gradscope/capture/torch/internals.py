@@ -73,7 +73,7 @@ def unobserved() -> AbstractContextManager[object]:
 
 
 def no_autocast() -> AbstractContextManager[object]:
-    return _C._DisableAutocast() if is_autocast_on() else _NO_CHANGE  # type: ignore[no-any-return]
+    return _C._DisableAutocast() if is_autocast_on() else _NO_CHANGE
 
 
 def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:

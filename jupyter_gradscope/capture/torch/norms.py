@@ -77,7 +77,7 @@ def _numbers_in(tensors: list[Tensor]) -> list[float]:
     if not is_on_host(tensors[0]):
         with internals.no_autocast():
             return torch.hstack(tensors).tolist()
-    numbers = []
+    numbers: list[float] = []
     for part in map(Tensor.tolist, tensors):
         numbers += part if type(part) is list else (part,)
     return numbers

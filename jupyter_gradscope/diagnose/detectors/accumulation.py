@@ -10,6 +10,7 @@ import numpy as np
 from ...trace import Array, Change, Pass, Phase, Trace, Variable, probe
 from ...trace.dtypes import spacing
 from ...trace.shadow import sample
+from ...trace.statistics import length
 from .. import thresholds, wording
 from ..diagnosis import Diagnosis, Explanation, Kind, Mechanism, Severity
 from ..precision.parting import off_by
@@ -50,7 +51,7 @@ class _Total:
 
 
 def _distance(got: Array, wanted: Array) -> float:
-    return float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or np.inf))
+    return length(got - wanted) / (length(wanted) or np.inf)
 
 
 @dataclass(frozen=True)

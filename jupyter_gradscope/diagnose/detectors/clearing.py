@@ -15,6 +15,7 @@ import numpy as np
 from ...source import Site, place_of
 from ...source.statements import clearing_between
 from ...trace import Array, Change, Moment, Pass, Trace, Update, Value, Variable, probe
+from ...trace.statistics import dot, length
 from .. import thresholds, wording
 from ..diagnosis import Diagnosis, Explanation, Mechanism, Severity
 from ..walks import flow
@@ -187,7 +188,7 @@ class Clearing(Detector):
         evidence: NeverCleared | OnlyTheLast
         if earlier.any() and _is_share_of(applied, earlier + total):
             mechanism = Mechanism.NEVER_CLEARED
-            evidence = NeverCleared(name, *(float(np.linalg.norm(x)) for x in (applied, total)))
+            evidence = NeverCleared(name, length(applied), length(total))
         # An optimizer that calls a closure again has moved the weights in between.
         elif len(repeats) > 1 == len({each.weight for each in repeats}) and (
             _shows_what_it_applies(update, call) and _is_share_of(applied, last)
@@ -234,10 +235,10 @@ def _numbers(values: Iterable[Value | None]) -> dict[Value | None, Array]:
 
 def _is_share_of(applied: Array, gradient: Array) -> bool:
     """Clipping and averaging shrink a gradient and keep its direction."""
-    length = float(gradient @ gradient)
-    factor = float(applied @ gradient) / length if length else 0.0
+    square = dot(gradient, gradient)
+    factor = dot(applied, gradient) / square if square else 0.0
     if applied.size < thresholds.MIN_DIRECTION:
         factor = 1.0
-    rest = np.linalg.norm(applied - factor * gradient)
+    rest = length(applied - factor * gradient)
     close = thresholds.SAME_GRADIENT
-    return 0 < factor < 1 + close and bool(rest <= close * np.linalg.norm(applied))
+    return 0 < factor < 1 + close and rest <= close * length(applied)

@@ -25,7 +25,7 @@ from ..light.priors import Priors, SavedPriors
 from ..light.reruns import Reruns
 from ..record.data import name_of_batch
 from ..record.measuring import NUMERIC
-from ..record.variables import Store, read_contents
+from ..record.variables import Store
 from ..record.writer import Origin
 from ..stage import Stage
 from . import purity

@@ -47,9 +47,9 @@ class SavedPriors(Mapping[Store, Tensor]):
     def fetch(self) -> dict[Store, Tensor]:
         """If the call has failed before it saved them, it has written nothing."""
         if self._contents is None:
-            with muted, internals.detached_eager_mode(), internals.not_taping():
-                with tf.device(self.arguments[0].device):
-                    self._contents = self._saved() or read_contents(self._stores)
+            device = self.arguments[0].device
+            with muted, internals.detached_eager_mode(), internals.not_taping(), tf.device(device):
+                self._contents = self._saved() or read_contents(self._stores)
         return self._contents
 
     def _saved(self) -> dict[Store, Tensor] | None:

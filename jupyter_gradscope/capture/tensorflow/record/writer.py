@@ -171,7 +171,7 @@ class Writer:
             after.variable = variable
             if withheld:
                 update = self.withheld_writes = self.withheld_writes or Update(origin.site)
-                update.changes = [*update.changes, Change(withheld, inputs[0], None, after)]
+                update.extend([Change(withheld, inputs[0], None, after)])
             elif variable and not after.finite and inputs[0] and inputs[0].finite:
                 self.rollback.suspect = True
             store.content, store.written_in = after, self.recorder.segment_number

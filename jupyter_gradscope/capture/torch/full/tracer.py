@@ -55,7 +55,7 @@ class FullTracer(Forward):
         if not self._hooks.in_gradient_call:
             self._add_update(update)
         elif self._early:
-            self._early.changes = [*self._early.changes, *update.changes]
+            self._early.extend(update.changes)
         else:
             self._early = update
 

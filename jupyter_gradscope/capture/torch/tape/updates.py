@@ -193,7 +193,7 @@ class Updates:
         if step.tensors and not is_finite:
             self._in_full(step)
         if step.idle or not is_finite:
-            update.changes = [*update.changes, *step.idle]
+            update.extend(step.idle)
         self._recorder.add_update(update)
 
     def _in_full(self, step: _Step) -> None:
