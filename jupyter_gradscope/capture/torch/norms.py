@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,7 +79,8 @@ def _numbers_in(tensors: list[Tensor]) -> list[float]:
         with internals.no_autocast():
             return torch.hstack(tensors).tolist()
     numbers: list[float] = []
-    for part in map(Tensor.tolist, tensors):
+    for tensor in tensors:
+        part: Any = tensor.tolist()
         numbers += part if type(part) is list else (part,)
     return numbers
 
