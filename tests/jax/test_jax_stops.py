@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from jupyter_gradscope import GradientError
+from jupyter_gradscope import GradientError, check, watch
 
-pytest.importorskip("jax")
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
 
 #: `log` fails at the target of 0, in step 2.
 SETUP = """
@@ -106,3 +107,18 @@ def test_a_watch_restores_to_the_step_that_it_names(notebook, capsys):
     notebook["report"].restore()
     assert "`w` as it was before step 9" in capsys.readouterr().out
     np.testing.assert_array_equal(notebook["w"], notebook.run("train(first, targets[[0] * 9])"))
+
+
+@pytest.mark.parametrize("guard", [watch, lambda: check(stop=True)], ids=["watch", "stop"])
+def test_a_later_gradient_call_of_the_failing_step_is_not_going_on(guard):
+    @jax.jit
+    def step(critic, generator, x):
+        first = jax.grad(lambda w: jnp.sqrt(x * w).sum())(critic)
+        second = jax.grad(lambda w: ((w - 1) ** 2).sum())(generator)
+        return critic - 1e-3 * first, generator - 1e-3 * second
+
+    critic, generator = jnp.ones(3), jnp.zeros(3)
+    with pytest.raises(GradientError), guard() as report:
+        for i in range(10):
+            critic, generator = step(critic, generator, jnp.full(3, float(i != 6)))
+    assert (report.resume_step, report.resume_at) == (6, "i=6")

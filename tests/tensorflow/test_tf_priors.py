@@ -1,6 +1,9 @@
 """A watched step saves its own variables. The oracle is a copy that was taken before the step."""
 
+import contextlib
+
 import numpy as np
+import psutil
 import pytest
 
 from jupyter_gradscope import GradientError, watch
@@ -121,3 +124,58 @@ def test_a_stop_after_a_caught_error_goes_back_one_step_only():
             before = line.state
             step(x, y)
     assert_equal(line.state, before)
+
+
+@pytest.mark.parametrize("pure", [True, False])
+def test_a_weight_that_is_read_between_steps_is_replayed_as_it_was(pure):
+    w, optimizer = tf.Variable([1.0, 2.0], name="w"), keras.optimizers.Adam(1e-3)
+
+    @tf.function
+    def step(x):
+        x = x if pure else x * tf.random.uniform((), 1, 2)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sqrt(x * w))
+        optimizer.apply([tape.gradient(loss, w)], [w])
+
+    with watch() as report:
+        for n in range(12):
+            assert np.isfinite(tf.math.log(w).numpy()).all()
+            with contextlib.suppress(GradientError):
+                step(tf.fill([2], float(n not in (8, 9))))
+    assert [(finding.op, finding.step) for finding in report.findings] == [("sqrt", 8)]
+    assert report.tensors["w"].value.finite
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
+def test_a_variable_may_grow_in_a_step(wrap):
+    w, seen = tf.Variable([1.0, 2.0]), tf.Variable(tf.zeros(0), False, shape=[None])
+
+    @wrap
+    def step(x):
+        with tf.GradientTape() as tape:
+            seen.assign(tf.concat([seen, x], 0))
+            loss = tf.reduce_sum(tf.sqrt(x * w))
+        w.assign_sub(0.01 * tape.gradient(loss, w))
+
+    with pytest.raises(GradientError), watch():
+        for x in (1.0, 2.0, 3.0, 0.0):
+            step(tf.fill([2], x))
+    assert seen.numpy().tolist() == [1, 1, 2, 2, 3, 3]
+
+
+def test_functions_that_are_not_running_keep_no_copy_of_the_model():
+    w = tf.Variable(tf.ones(2**23))  # 32 MB
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(x) * tf.reduce_mean(w * w)
+        w.assign_sub(0.01 * tape.gradient(loss, w))
+
+    sizes = []
+    with watch():
+        for length in range(1, 14):
+            for _ in range(2):
+                step(tf.ones(length))
+            sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[2] < 6 * 2**25

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections import deque
+from collections.abc import Iterator
 
 from ...trace import LightChanges, Pass, Segment
 
@@ -10,13 +12,13 @@ from ...trace import LightChanges, Pass, Segment
 SETTLED = 24
 #: One update in so many is examined as it ends, which is when `restore()`'s copy can be renewed.
 UPDATES_PER_LOOK = 10
-#: Seconds after an examination in which segments may wait. So those of a slow run never do.
+#: Seconds after an examination in which segments may wait. So a slow run is never a step behind.
 PATIENCE = 0.05
 
 
 class CalmQueue:
     def __init__(self) -> None:
-        self.waiting: list[Segment] = []
+        self.waiting = deque[Segment]()
         #: The latest gradient call that the triage has found calm.
         self.calm_call: Pass | None = None
         self._in_a_row = self._updates = 0
@@ -42,6 +44,7 @@ class CalmQueue:
         self._deadline = now + PATIENCE
         return False
 
-    def take(self) -> list[Segment]:
-        waiting, self.waiting = self.waiting, []
-        return waiting
+    def take(self) -> Iterator[Segment]:
+        """One by one, so that a Ctrl-C leaves the rest waiting."""
+        while self.waiting:
+            yield self.waiting.popleft()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from ...source import Sites
@@ -317,11 +317,11 @@ class Recorder:
             if self.peers:
                 self.peers.complete(segment.update)
         if self.tracing:
-            if segment.passes:
-                self._after_gradient(segment)
+            if segment.passes and not self.stops.pending:
+                self._untraced(self._after_gradient, segment)
             if not (self.light and not self.peers and self._calm.admit(segment, self.lagging)):
                 self._catch_up()
-                self._untraced(self._hand_in, segment)
+                self._untraced(self._hand_in, [segment])
         self._begin_segment()
         if segment.update and self.peers:
             self.peers.confer(segment.update)
@@ -329,9 +329,9 @@ class Recorder:
     def _catch_up(self) -> None:
         if self._calm.waiting:
             with self.lag():
-                self._untraced(self._hand_in, *self._calm.take())
+                self._untraced(self._hand_in, self._calm.take())
 
-    def _hand_in(self, *segments: Segment) -> None:
+    def _hand_in(self, segments: Iterable[Segment]) -> None:
         trace, stops = self.trace, self.stops
         for segment in segments:
             trace.add(segment)

@@ -26,7 +26,8 @@ class Rollback:
         self.suspect = False
         #: From a stop's diagnosis until it is raised. What runs meanwhile is undone too.
         self.halted = False
-        self._step = self._steps_done()
+        #: The one that the priors are of.
+        self.step = self._steps_done()
         self._updates = recorder.trace.now.updates
 
     @property
@@ -50,13 +51,13 @@ class Rollback:
 
         A running statistic that has been spoiled since belongs to the step that begins.
         """
-        if (step := self._steps_done()) == self._step or self.halted:
+        if (step := self._steps_done()) == self.step or self.halted:
             return
         spoiled = self._spoiled() if self.suspect else []
         if any(store.variable and store.variable.trainable for store in spoiled):
             return  # by a hand-written update, which has yet to be examined
         self._priors, self._latest = {store: self.priors[store] for store in spoiled}, None
-        self._step = step
+        self.step = step
         self._updates = self._recorder.trace.now.updates + self._recorder.updating
 
     def _spoiled(self) -> list[Store]:
@@ -86,7 +87,7 @@ class Rollback:
         self.restore()
         self.priors.clear()
         self.suspect = self.halted = False
-        self._step, self._updates = self._steps_done(), self._recorder.trace.now.updates
+        self.step, self._updates = self._steps_done(), self._recorder.trace.now.updates
 
     def _steps_done(self) -> tuple[int, int]:
         """Until the first update, each gradient call is a step."""

@@ -167,7 +167,7 @@ def _growth_of_weights(course: Course, update: Update) -> float:
         now = paths.largest(change.after for change in update.changes)
     else:
         before, now = (paths.largest(t for t, _ in r.call.gradients) for r in course.recent)
-    return now / before if before and math.isfinite(now) else 1.0
+    return now / before if before > 0 and math.isfinite(now) else 1.0
 
 
 def _onset(course: Course) -> Point:

@@ -157,7 +157,7 @@ class Functions:
         except BaseException as error:
             with stage.aside:
                 if run is not None:
-                    self._priors.after_error(run.frame.plan, run.priors)
+                    self._priors.after_error(run.priors)
                 if run is not None and not run.aborted and isinstance(error, Exception):
                     run.catch_up()
                     run.replay.failed(internals.describe_status(error))
@@ -281,20 +281,21 @@ class Functions:
             replay.rerun.put_off_rest(outputs)
         else:
             idle = None if run.frame.in_step else outputs
-            stage.later(self._remember, outputs, run.outputs or (), stage.changing, idle=idle)
+            stage.later(self._remember, outputs, run.outputs or (), idle=idle)
+            if stage.watcher:
+                written = stage.changing, stage.rollback.step
+                stage.later(
+                    stage.watcher.replay_writes, *written, idle=None if idle is None else ()
+                )
         if stage.watcher:
             stage.watcher.end_call(wrote=any(store.variable for store in stage.changing))
         return run.frame
 
-    def _remember(
-        self, outputs: Sequence[Tensor], things: Sequence[Any], changed: Collection[Store]
-    ) -> None:
+    def _remember(self, outputs: Sequence[Tensor], things: Sequence[Any]) -> None:
         stage = self._stage
         for tensor, value in zip(outputs, map(resolved, things), strict=False):
             if isinstance(value, Value):
                 stage.remember(tensor, value)
-        if stage.watcher:
-            stage.watcher.contents.update(dict.fromkeys(changed))
 
     def _is_worth_an_op(self, function: Any, args: Sequence[Tensor], taped: bool) -> bool:
         stage = self._stage

@@ -67,7 +67,7 @@ class Backward:
 class Move(NamedTuple):
     before: Value
     #: The norm of the change.
-    size: float
+    size: float | None
 
 
 class Seen(NamedTuple):

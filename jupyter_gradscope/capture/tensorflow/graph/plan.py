@@ -196,7 +196,7 @@ class Wrote:
     site: Site
     before: Reading
     after: Reading
-    size: Reading
+    size: Reading | None
 
 
 Step = (Compute | Load | Assign | Overwrite | Enter | Fallback | ListOp | Pull | Act) | (

@@ -103,7 +103,7 @@ class WatchingPlanner(StoppingPlanner):
             after = self._place_read(handle, self._position)
             if self._may_be_model(handle) and (old := self._gauge(before)):
                 new, step = self._gauge(after), self._gauge(after, before)
-                assert new and step
+                assert new
                 self._plan.matters = True
                 self._add(Wrote(self._key(handle), node.site, old, new, step))
 

@@ -161,7 +161,8 @@ class Deferring(Replay):
         store, watcher = self._store(frame, step.handle), self._stage.watcher
         if store and store.variable and watcher:
             numbers = self._numbers
-            move = Move(step.before.value(numbers), numbers[step.size.position])
+            size = numbers[step.size.position] if step.size else None
+            move = Move(step.before.value(numbers), size)
             watcher.moved(store, step.site, step.after.value(numbers), move)
 
 

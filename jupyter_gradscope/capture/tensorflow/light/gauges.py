@@ -55,6 +55,10 @@ class Gauges:
         dtype = source.dtype
         if dtype not in NUMERIC or not (dtype.is_floating or dtype.is_complex):
             return None
+        if minus is not None and not (
+            source.shape.is_fully_defined() and source.shape == minus.shape
+        ):
+            return None  # a variable that may change its shape
         # A dimension that a graph does not know counts as 2, so that it is not taken for a scalar.
         dims = source.shape if source.shape.rank is not None else ()
         shape = tuple([2 if dim is None else dim for dim in dims])

@@ -10,8 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -56,11 +55,14 @@ class SavedPriors(Mapping[Store, Tensor]):
         ops, (handle, own) = tf.raw_ops, self.arguments
         if not ops.VarIsInitializedOp(resource=handle).numpy():
             return None
-        stamp, *saved = ops.OptionalGetValue(
-            optional=ops.ReadVariableOp(resource=handle, dtype=tf.variant),
-            output_types=[own.dtype, *(store.dtype for store in self._stores)],
-            output_shapes=[tf.TensorShape(None)] * (1 + len(self._stores)),
-        )
+        try:
+            stamp, *saved = ops.OptionalGetValue(
+                optional=ops.ReadVariableOp(resource=handle, dtype=tf.variant),
+                output_types=[own.dtype, *(store.dtype for store in self._stores)],
+                output_shapes=[tf.TensorShape(None)] * (1 + len(self._stores)),
+            )
+        except tf.errors.InvalidArgumentError:  # they are another function's
+            return None
         return dict(zip(self._stores, saved, strict=True)) if stamp.numpy() == own.numpy() else None
 
 
@@ -68,7 +70,7 @@ class _Vault:
     """A variable of ours. It is used again and again, because making one is slow."""
 
     def __init__(self, device: str) -> None:
-        self._handle = internals.empty_handle(device)
+        self.device, self._handle = device, internals.empty_handle(device)
         self._stamps = itertools.cycle([internals.EagerTensor(bit, device) for bit in (0, 1)])
         self.user: Callable[[], SavedPriors | None] = lambda: None
 
@@ -78,8 +80,7 @@ class _Vault:
         return priors
 
 
-@dataclass(slots=True)
-class _Saving:
+class _Saving(NamedTuple):
     """For the calls of one function that have these variables among their arguments."""
 
     variables: list[Store | None]
@@ -87,19 +88,13 @@ class _Saving:
     written: dict[Store, None]
     device: str
     copy: Copy
-    vaults: list[_Vault] = field(default_factory=list)
-
-    def next_priors(self) -> SavedPriors:
-        taken = [vault for vault in self.vaults if vault.user() is not None]
-        free = next((vault for vault in self.vaults if vault not in taken), None)
-        self.vaults = [*taken, free or _Vault(self.device)]
-        return self.vaults[-1].lend(self.written)
 
 
 class Priors:
     def __init__(self, rewriter: Rewriter) -> None:
         self._rewriter = rewriter
-        self._plans: list[weakref.ref[Plan]] = []
+        #: Shared by all functions, because one that is not in use still holds a model's numbers.
+        self._vaults: list[_Vault] = []
 
     def before_call(
         self, plan: Plan, arguments: Sequence[Any], changing: set[Store]
@@ -114,22 +109,24 @@ class Priors:
             written = {n: store for n, store in enumerate(variables) if store and store in changing}
             if len(written) != len(contents) or not (device := _host_of(contents)):
                 return contents, None
-            self._plans = [each for each in self._plans if each() not in (None, plan)]
-            self._plans.append(weakref.ref(plan))
             copy = self._rewriter.saving_copy_of(plan, written)
             plan.saving = _Saving(variables, dict.fromkeys(written.values()), device, copy)
-        return plan.saving.next_priors(), plan.saving.copy
+        return self._lend(plan.saving), plan.saving.copy
 
-    def after_error(self, plan: Plan, priors: Mapping[Store, Tensor] | None) -> None:
+    def after_error(self, priors: Mapping[Store, Tensor] | None) -> None:
         """The variables may be all there is to go by, and the vault's stamps may be out of step."""
         if isinstance(priors, SavedPriors):
-            plan.saving = None
+            self.close()
             priors.fetch()
 
     def close(self) -> None:
-        for reference in self._plans:
-            if plan := reference():
-                plan.saving = None
+        self._vaults = []
+
+    def _lend(self, saving: _Saving) -> SavedPriors:
+        taken = [vault for vault in self._vaults if vault.user() is not None]
+        free = (v for v in self._vaults if v.device == saving.device and v not in taken)
+        self._vaults = [*taken, next(free, None) or _Vault(saving.device)]
+        return self._vaults[-1].lend(saving.written)
 
 
 def _host_of(stores: Collection[Store]) -> str | None:

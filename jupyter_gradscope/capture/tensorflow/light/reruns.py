@@ -102,7 +102,7 @@ class Rerun:
         self.plan = plan
         self._reruns, self._stage, self._name_data = reruns, reruns.stage, name_data
         self._inputs, self._priors, self._arguments = inputs, priors, arguments
-        self._count = 0
+        self._count, self._step = 0, reruns.stage.rollback.step
         self._collected: _Collecting | None = None
         self._outputs: list[Any] = []
         self._error: str | None = None
@@ -142,7 +142,7 @@ class Rerun:
             if type(again) is Value and value and again.finite == value.finite:
                 stage.remember(tensor, again)
         if stage.watcher:
-            stage.watcher.contents.update(dict.fromkeys(self._priors))
+            stage.watcher.replay_writes(self._priors, self._step)
 
     def _play(self, collected: _Collecting, piece: int) -> None:
         for act, arguments in collected.pieces[piece]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ....source import Site
@@ -49,7 +49,7 @@ class _Write(NamedTuple):
     site: Site
     before: Value
     after: Value
-    size: float
+    size: float | None
 
 
 class Watcher:
@@ -141,6 +141,14 @@ class Watcher:
         if store.variable and store.variable.trainable:
             self._written_at = self.deferred.position
 
+    def replay_writes(self, stores: Iterable[Store], step: object) -> None:
+        """By a function in that step. What an earlier step left is among the present one's priors."""
+        for store in stores:
+            if step == self._stage.rollback.step:
+                self.contents[store] = None
+            else:
+                self.contents.pop(store, None)
+
     def end_call(self, wrote: bool) -> None:
         """A function has returned to eager code."""
         if wrote and self._writes:
@@ -226,8 +234,8 @@ class Watcher:
         ]
         numbers = gauges.read()
         for (store, (site, _, _)), (old, new, step) in zip(unread.items(), readings, strict=True):
-            if old and new and step:
-                move = Move(old.value(numbers), numbers[step.position])
+            if old and new:
+                move = Move(old.value(numbers), numbers[step.position] if step else None)
                 self.moved(store, site, new.value(numbers), move)
 
     def _add_update(self, update: Update) -> None:
