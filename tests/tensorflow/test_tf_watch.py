@@ -1,6 +1,7 @@
 """What a watch of TensorFlow code sees, and what it costs."""
 
 import gc
+import sys
 
 import numpy as np
 import pytest
@@ -292,3 +293,20 @@ def test_a_gradient_penalty_on_an_embedding_is_replayed_with_its_integer_batch(w
     assert (report.findings[0].op, report.resume_step) == ("sqrt", 2)
     assert {name: t.numpy().tolist() for name, t in report.batch.items()} == {"ids": [2, 2]}
     assert all(np.isfinite(variable.numpy()).all() for variable in (table, *optimizer.variables))
+
+
+def test_a_ctrl_c_in_our_own_work_does_not_blind_the_next_watch():
+    def interrupt(frame, event, _):
+        if frame.f_code.co_qualname == "_Aside.__exit__":
+            raise KeyboardInterrupt
+
+    line = Line()
+    with pytest.raises(KeyboardInterrupt), watch():
+        sys.settrace(interrupt)
+        try:
+            LOOPS["eager"](line, batches(TARGETS))
+        finally:
+            sys.settrace(None)
+    with pytest.raises(GradientError) as raised, watch():
+        LOOPS["eager"](Line(), batches(SPOILED))
+    assert_blames_the_root(raised.value.report)

@@ -59,6 +59,8 @@ class Hooks:
         self.deputy: int | None = None
         self._attached = True
         undo.callback(setattr, self, "_attached", False)
+        # A Ctrl-C that lands in `__exit__` must not leave later checks muted.
+        undo.callback(setattr, muted.thread, "depth", muted.thread.depth)
 
     @property
     def active(self) -> bool:

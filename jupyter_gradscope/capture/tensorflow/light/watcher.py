@@ -142,7 +142,7 @@ class Watcher:
             self._written_at = self.deferred.position
 
     def replay_writes(self, stores: Iterable[Store], step: object) -> None:
-        """By a function in that step. What an earlier step left is among the present one's priors."""
+        """By a function in that step. What an earlier step left is among this one's priors."""
         for store in stores:
             if step == self._stage.rollback.step:
                 self.contents[store] = None
