@@ -21,7 +21,8 @@ class CalmQueue:
         self.waiting = deque[Segment]()
         #: The latest gradient call that the triage has found calm.
         self.calm_call: Pass | None = None
-        self._in_a_row = self._updates = 0
+        self._in_a_row = 0
+        self._next_look = UPDATES_PER_LOOK
         self._deadline = 0.0
 
     def admit(self, segment: Segment, lagging: bool) -> bool:
@@ -29,18 +30,17 @@ class CalmQueue:
         update, call = segment.update, self.calm_call
         if update:
             is_calm = type(update.changes) is LightChanges and not segment.passes
-            self._updates += 1
         else:
             is_calm = call is not None and segment.passes == [call] and not call.lost
         is_calm = is_calm and not (segment.ops or segment.failure or segment.alarm)
         self._in_a_row = self._in_a_row + 1 if is_calm else 0
-        is_look_due = update and not lagging and self._updates >= UPDATES_PER_LOOK
+        done = segment.moment.updates + 1
+        if is_look_due := update and not lagging and done >= self._next_look:
+            self._next_look = done - done % UPDATES_PER_LOOK + UPDATES_PER_LOOK
         now = time.monotonic()
         if self._in_a_row > SETTLED and now < self._deadline and not is_look_due:
             self.waiting.append(segment)
             return True
-        if update and not lagging:
-            self._updates = 0
         self._deadline = now + PATIENCE
         return False
 
