@@ -48,14 +48,12 @@ class _Bounds:
 class Triage:
     def __init__(self) -> None:
         self._allowance = float(BURST)
-        #: The calls since the allowance last grew.
-        self._calls = 0
         #: The largest gradient norm that was replayed for its size alone.
         self._record = 0.0
         self._bounds: dict[Site, _Bounds] = {}
 
     def is_calm(self, trace: Trace, call: Pass) -> bool:
-        self._calls += 1
+        self._allowance = min(self._allowance + 1 / CALLS_PER_REPLAY, BURST)
         bounds = self._bounds.get(call.site)
         if bounds is None or call.variables != bounds.variables:
             return False
@@ -63,15 +61,13 @@ class Triage:
         is_current = trace.courses.get(call.site) is bounds.course
         if not (is_current and point.gradient_norm < thresholds.SPIKE and bounds.hold_for(point)):
             return False
-        for root in call.roots:
-            if not root.finite:
-                return False
+        if not all(root.finite for root in call.roots):
+            return False
         bounds.latest = point
         return True
 
     def is_suspect(self, trace: Trace, call: Pass) -> bool:
-        self._allowance = min(self._allowance + self._calls / CALLS_PER_REPLAY, BURST)
-        self._calls, course = 0, trace.courses.get(call.site)
+        course = trace.courses.get(call.site)
         bounds = _Bounds.of(course, call) if course else None
         if bounds and bounds.course.count >= thresholds.EARLY_CALLS:
             self._bounds[call.site] = bounds

@@ -189,11 +189,9 @@ class Check:
         if self._stopping:
             recorder = self._recorder
             site = None if recorder.lagging else segment.passes[-1].site
-            try:
+            with self._faults.contained():
                 step = recorder.trace.step_of(segment.moment)
                 self._stops.note_gradient(step, site, self._keeper.step)
-            except Exception as fault:
-                self._faults.note(fault)
 
     def _examine(self, trace: Trace) -> Halt | None:
         self._analysis.examine(trace)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
+import numbers
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
-
-import numpy as np
 
 from ..source import Site, Span, is_users
 from ..source.places import origin_of
@@ -21,7 +20,6 @@ Position = list[tuple[str, int]]
 
 #: The methods in which Keras, Lightning and Transformers run their loops.
 _LIBRARY_LOOPS = ("fit", "train")
-_WHOLE = (int, np.integer)
 
 
 def describe(position: Position) -> str:
@@ -136,5 +134,5 @@ def _whole(pairs: list[tuple[str, object]]) -> Position:
     return [
         (name, int(value))
         for name, value in pairs
-        if name != "_" and isinstance(value, _WHOLE) and type(value) is not bool
+        if name != "_" and isinstance(value, numbers.Integral) and not isinstance(value, bool)
     ]

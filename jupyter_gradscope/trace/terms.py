@@ -259,9 +259,8 @@ def _products(found: Iterator[dict[int, Array | float | None]], count: int) -> A
                 products[term, term] += share * share
         if arrays := {t: s.reshape(-1) for t, s in shares.items() if isinstance(s, np.ndarray)}:
             rows = np.array(list(arrays.values()), np.result_type(float, *arrays.values()))
-            products[np.ix_(list(arrays), list(arrays))] += np.einsum(
-                "ik,jk", rows, rows.conj()
-            ).real
+            inner = np.einsum("ik,jk", rows, rows.conj()).real  # not `@`: see `statistics.dot`
+            products[np.ix_(list(arrays), list(arrays))] += inner
     products[~np.isfinite(products)] = np.nan
     products[list(unknown), :] = products[:, list(unknown)] = np.inf
     return products

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ...source import STAND_IN, is_own
@@ -53,12 +53,8 @@ def surround(
             hide_own_frames(error)
             raise
         if ours is not None:
-            try:
+            with recorder.guard, suppress(StopIteration):
                 ours.send(result)
-            except StopIteration:
-                pass
-            except Exception as fault:
-                recorder.give_up(fault)
         return result
 
     patch(undo, owner, name, surrounded)

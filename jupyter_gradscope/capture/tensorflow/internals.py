@@ -403,21 +403,18 @@ def read_variables(handles: list[Tensor], type_numbers: list[int]) -> list[Tenso
     return list(run(b"_ReadVariablesOp", len(handles), handles, attrs, context.context()))
 
 
-def new_handle(content: Tensor, device: str) -> Tensor:
-    """A variable that nobody else knows of."""
-    with ops.device(device):
-        handle = gen_resource_variable_ops.var_handle_op(
-            content.dtype, content.shape, shared_name=context.anonymous_name()
-        )
-        gen_resource_variable_ops.assign_variable_op(handle, content)
-    return handle
-
-
-def empty_handle(device: str) -> Tensor:
-    """Of a variable without a value, for a `variant`."""
+def empty_handle(dtype: Any, shape: Any, device: str) -> Tensor:
+    """A variable that nobody else knows of, without a value."""
     with ops.device(device):
         name = context.anonymous_name()
-        return gen_resource_variable_ops.var_handle_op(dtypes.variant, (), shared_name=name)
+        return gen_resource_variable_ops.var_handle_op(dtype, shape, shared_name=name)
+
+
+def new_handle(content: Tensor, device: str) -> Tensor:
+    handle = empty_handle(content.dtype, content.shape, device)
+    with ops.device(device):
+        gen_resource_variable_ops.assign_variable_op(handle, content)
+    return handle
 
 
 def tape_behind(tape: Any) -> Any:

@@ -147,9 +147,8 @@ class Functions:
             run = self._prepare(function, args, taped)
             if run is None and self._is_worth_an_op(function, args, taped):
                 operands = self._values_of(args, range(len(args)), taped)
-            if stage.recorder.stopping and not (
-                run and (run.frame.plan.keeps or run.priors is not None)
-            ):
+            is_kept = run and (run.frame.plan.keeps or run.priors is not None)
+            if stage.recorder.stopping and not is_kept:
                 stage.rollback.keep(stage.changing)
         self._run = run
         try:
@@ -208,10 +207,8 @@ class Functions:
             if stage.recorder.stopping:
                 stage.rollback.adopt(priors)
             replay.rerun = self._reruns.of(plan, name_data, args, priors, arguments)
-        frame, copy = (
-            Frame(plan, None, partner),
-            copy or self._rewriter.copy_of(plan, outermost=True),
-        )
+        copy = copy or self._rewriter.copy_of(plan, outermost=True)
+        frame = Frame(plan, None, partner)
         run = _Run(stage, replay or Replay(stage, name_data), frame, copy, arguments)
         run.priors = priors
         return run

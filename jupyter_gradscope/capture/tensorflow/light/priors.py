@@ -70,7 +70,7 @@ class _Vault:
     """A variable of ours. It is used again and again, because making one is slow."""
 
     def __init__(self, device: str) -> None:
-        self.device, self._handle = device, internals.empty_handle(device)
+        self.device, self._handle = device, internals.empty_handle(tf.variant, (), device)
         self._stamps = itertools.cycle([internals.EagerTensor(bit, device) for bit in (0, 1)])
         self.user: Callable[[], SavedPriors | None] = lambda: None
 

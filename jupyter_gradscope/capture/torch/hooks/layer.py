@@ -231,7 +231,7 @@ class Hooks(TorchFunctionMode):
         final = not args[2]
         self.resume()
         self.tracer.end_update()
-        self.rollback.before_pass(final)
+        self.guarded(self.rollback.before_pass, final)
         self.in_gradient_call = True
         try:
             result = self.tracer.call_backward(plainly, self.engine, args, kwargs)

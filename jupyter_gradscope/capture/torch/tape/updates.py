@@ -192,7 +192,7 @@ class Updates:
         is_finite = math.isfinite(sum(step.numbers.numbers) + sum(state))
         if step.tensors and not is_finite:
             self._in_full(step)
-        if step.idle or not is_finite:
+        if step.idle or not is_finite:  # either way the columns become a list
             update.extend(step.idle)
         self._recorder.add_update(update)
 
